@@ -1,0 +1,3 @@
+//! The `pace` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! A simulated rate-limited LLM provider.

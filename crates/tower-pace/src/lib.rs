@@ -1,0 +1,11 @@
+//! Tower layers that get every request through a rate-limited API.
+
+pub mod marks;
+mod rejected;
+
+pub mod signal;
+
+pub use rejected::{Reason, Rejected};
+
+/// The error type of every layer. Look inside it with `Rejected::find` or `source()`.
+pub type BoxError = tower::BoxError;
