@@ -1,10 +1,38 @@
 //! One reading of a response or a transport error: verdict, wait and quota.
+//!
+//! Every layer acts on [`Signal::of_response`], [`Signal::of_error`] and [`Quotas::of_response`].
+//! To overrule them, put a [`Signal`] or [`Quotas`] in the response's extensions, or wrap the
+//! error in [`Classified`]. Malformed values are ignored one by one, and no duration that comes
+//! out is longer than ten years, so each is safe to add to an `Instant`.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tower_pace::signal::{Signal, Verdict};
+//!
+//! let response = http::Response::builder().status(429).header("retry-after", "7").body(())?;
+//! let signal = Signal::of_response(&response);
+//! assert_eq!(signal.verdict, Verdict::Throttled);
+//! assert_eq!(signal.wait, Some(Duration::from_secs(7)));
+//! # Ok::<(), http::Error>(())
+//! ```
 
+mod codes;
+mod dialect;
+mod error_body;
+mod grpc;
+mod ietf;
+pub(crate) mod payload;
 mod quota;
+mod response;
+mod transport;
+mod value;
 
 use std::time::Duration;
 
+pub use error_body::ErrorBody;
 pub use quota::{Quota, Quotas, Refill, Reset, Resource};
+pub use response::Reading;
+pub use transport::Classified;
 
 /// What an attempt's outcome means for the request and for the upstream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,6 +49,20 @@ pub enum Verdict {
     RouteRefused,
     /// The request itself is at fault and should not be repeated.
     Fatal,
+}
+
+impl Verdict {
+    /// A short, stable name for logs and metric labels.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Success => "success",
+            Self::Throttled => "throttled",
+            Self::Transient => "transient",
+            Self::QuotaExhausted => "quota_exhausted",
+            Self::RouteRefused => "route_refused",
+            Self::Fatal => "fatal",
+        }
+    }
 }
 
 /// How far a failed attempt got, which decides whether repeating it is safe.
@@ -44,4 +86,37 @@ pub struct Signal {
     pub wait: Option<Duration>,
     /// Whether the server may have processed the request.
     pub delivery: Delivery,
+}
+
+impl Signal {
+    /// A signal with no wait.
+    ///
+    /// A throttle, a spent quota and a refused key count as [`Delivery::Refused`]; the other
+    /// verdicts as [`Delivery::Unknown`].
+    pub const fn new(verdict: Verdict) -> Self {
+        let delivery = match verdict {
+            Verdict::Throttled | Verdict::QuotaExhausted | Verdict::RouteRefused => {
+                Delivery::Refused
+            }
+            Verdict::Success | Verdict::Transient | Verdict::Fatal => Delivery::Unknown,
+        };
+        Self { verdict, wait: None, delivery }
+    }
+
+    /// Sets the wait that the server asks for, cut to ten years.
+    #[must_use]
+    pub fn with_wait(self, wait: impl Into<Option<Duration>>) -> Self {
+        Self { wait: wait.into().map(|wait| wait.min(value::LONGEST)), ..self }
+    }
+
+    /// Sets how far the request got.
+    #[must_use]
+    pub const fn with_delivery(self, delivery: Delivery) -> Self {
+        Self { delivery, ..self }
+    }
+
+    /// The fields are public, so a user's signal may hold any wait.
+    fn bounded(self) -> Self {
+        self.with_wait(self.wait)
+    }
 }

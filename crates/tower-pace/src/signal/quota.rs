@@ -1,8 +1,17 @@
 //! What a server reports about its limits.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    ops::Deref,
+    time::{Duration, SystemTime},
+};
 
+use http::{HeaderMap, Response};
 use smallvec::SmallVec;
+
+use super::{
+    dialect,
+    value::{Clock, LONGEST},
+};
 
 /// What a limit counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -15,6 +24,18 @@ pub enum Resource {
     InputTokens,
     /// Output tokens alone.
     OutputTokens,
+}
+
+impl Resource {
+    /// A short, stable name for logs and metric labels.
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::Requests => "requests",
+            Self::Tokens => "tokens",
+            Self::InputTokens => "input_tokens",
+            Self::OutputTokens => "output_tokens",
+        }
+    }
 }
 
 /// How spent quota comes back.
@@ -35,6 +56,13 @@ pub struct Reset {
     pub at: Option<SystemTime>,
     /// The resolution of the server's figure: a second for `17`, a millisecond for `1.4s`.
     pub step: Duration,
+}
+
+impl Reset {
+    /// A reset given in whole seconds from now.
+    pub const fn from_secs(seconds: u64) -> Self {
+        Self { after: Duration::from_secs(seconds), at: None, step: Duration::from_secs(1) }
+    }
 }
 
 /// One limit, as one response reports it.
@@ -59,10 +87,103 @@ pub struct Quota {
     pub refill: Refill,
 }
 
-/// Every limit that one response reports.
+impl Quota {
+    /// A limit of which nothing else is known yet. Set the fields that the server reports.
+    pub const fn new(resource: Resource, refill: Refill) -> Self {
+        Self {
+            resource,
+            scope: 0,
+            limit: None,
+            remaining: None,
+            rounding: 1,
+            reset: None,
+            window: None,
+            refill,
+        }
+    }
+
+    /// Drops what cannot be true, and says whether anything of use is left.
+    pub(super) fn tidy(&mut self) -> bool {
+        self.rounding = self.rounding.max(1);
+        self.reset.take_if(|reset| reset.after > LONGEST || reset.step > LONGEST);
+        self.window.take_if(|window| window.is_zero() || *window > LONGEST);
+        if let (Some(limit), Some(remaining)) = (self.limit, self.remaining)
+            && remaining > limit
+        {
+            if remaining - limit <= self.rounding / 2 {
+                self.remaining = Some(limit);
+            } else {
+                self.limit = None;
+            }
+        }
+        self.limit.is_some() || self.remaining.is_some()
+    }
+}
+
+/// Every limit that one response reports. `remaining` is never above `limit`.
+///
+/// A reader for another dialect collects its own:
+///
+/// ```
+/// use tower_pace::signal::{Quota, Quotas, Refill, Reset, Resource};
+///
+/// let mut quota = Quota::new(Resource::Requests, Refill::Window);
+/// quota.remaining = Some(12);
+/// quota.reset = Some(Reset::from_secs(30));
+/// let quotas = Quotas::from_iter([quota]);
+/// assert_eq!(quotas[0].remaining, Some(12));
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Quotas {
     pub(crate) limits: SmallVec<[Quota; 4]>,
     /// The response's `Date`, read only where some reset is an instant.
     pub(crate) date: Option<SystemTime>,
+}
+
+impl Quotas {
+    /// The `Quotas` in the response's extensions, or else those in its headers.
+    pub fn of_response<B>(response: &Response<B>) -> Self {
+        match response.extensions().get::<Self>() {
+            Some(quotas) => quotas.clone(),
+            None => Self::of_headers(response.headers()),
+        }
+    }
+
+    /// Reads every known dialect of quota headers.
+    ///
+    /// The wall clock is read only if a reset is an instant and there is no valid `Date`.
+    pub fn of_headers(headers: &HeaderMap) -> Self {
+        dialect::read(headers, &Clock::new(headers, None))
+    }
+
+    /// The response's `Date`, if it is valid and some reset is an instant.
+    pub const fn date(&self) -> Option<SystemTime> {
+        self.date
+    }
+}
+
+impl Deref for Quotas {
+    type Target = [Quota];
+
+    fn deref(&self) -> &[Quota] {
+        &self.limits
+    }
+}
+
+impl<'a> IntoIterator for &'a Quotas {
+    type Item = &'a Quota;
+    type IntoIter = std::slice::Iter<'a, Quota>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.limits.iter()
+    }
+}
+
+impl FromIterator<Quota> for Quotas {
+    /// Leaves out a quota that has neither a limit nor a remainder.
+    fn from_iter<I: IntoIterator<Item = Quota>>(quotas: I) -> Self {
+        let mut limits: SmallVec<[Quota; 4]> = quotas.into_iter().collect();
+        limits.retain(Quota::tidy);
+        Self { limits, date: None }
+    }
 }

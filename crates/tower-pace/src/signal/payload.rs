@@ -1,0 +1,114 @@
+//! Errors that arrive inside a 200, as its JSON body or as the first event of its stream.
+
+use std::num::NonZeroUsize;
+
+use http::{HeaderMap, header};
+use serde_json::Value;
+use sse_core::{MessageEvent, SseDecoder, SseEvent};
+
+use super::{ErrorBody, codes::Meaning, error_body::json};
+
+/// The members of a document that is an error and nothing else. Any other member, such as `id`
+/// or `data`, makes it a resource or a partial result, which may well describe a failure.
+const ENVELOPE: [&str; 10] = [
+    "error",
+    "errors",
+    "type",
+    "object",
+    "code",
+    "message",
+    "param",
+    "request_id",
+    "user_id",
+    "extensions",
+];
+
+/// The kinds of body that are worth looking into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Format {
+    Json,
+    EventStream,
+}
+
+impl Format {
+    pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
+        let content_type = headers.get(header::CONTENT_TYPE)?.as_bytes();
+        let essence = content_type.split(|&byte| byte == b';').next()?.trim_ascii();
+        if essence.eq_ignore_ascii_case(b"application/json") {
+            Some(Self::Json)
+        } else if essence.eq_ignore_ascii_case(b"text/event-stream") {
+            Some(Self::EventStream)
+        } else {
+            // `application/grpc+json` is a stream of framed messages.
+            let is_json = essence.ends_with(b"+json") && !essence.starts_with(b"application/grpc");
+            is_json.then_some(Self::Json)
+        }
+    }
+
+    /// The error that the start of a successful response holds, if any.
+    pub(super) fn error_in(self, mut body: &[u8]) -> Option<ErrorBody> {
+        match self {
+            Self::Json => ErrorBody::of_json(&json(body).filter(is_envelope)?),
+            Self::EventStream => {
+                let event = Events::new(body.len()).next(&mut body)?;
+                ErrorBody::of_event(&event.event, event.data.as_bytes())
+            }
+        }
+    }
+}
+
+impl ErrorBody {
+    /// Reads a server-sent event, given its name and data. `None` unless it reports an error.
+    pub fn of_event(name: &str, data: &[u8]) -> Option<Self> {
+        let mut error = if name == "error" {
+            Self::parse(data).unwrap_or_else(|| Self {
+                message: Some(String::from_utf8_lossy(data).into_owned()),
+                ..Self::default()
+            })
+        } else {
+            memchr::memmem::find(data, b"\"error")?;
+            // OpenRouter puts the error in an otherwise ordinary chunk.
+            let failed_chunk =
+                |root: &Value| root["choices"].is_array() && root["error"].is_object();
+            Self::of_json(&json(data).filter(|root| is_envelope(root) || failed_chunk(root))?)?
+        };
+        // The server had accepted the request, so an unexplained failure is taken to be its own.
+        if error.status.is_none() {
+            error.meaning.get_or_insert(Meaning::ServerFault);
+        }
+        Some(error)
+    }
+}
+
+fn is_envelope(root: &Value) -> bool {
+    let Some(members) = root.as_object() else { return false };
+    let tag = root.get("type").or_else(|| root.get("object"));
+    let has_error = root["error"].is_object()
+        || root["error"].as_str().is_some_and(|text| !text.is_empty())
+        || root["errors"][0].is_object();
+    tag.map_or(has_error, |tag| tag == "error")
+        && members.keys().all(|key| ENVELOPE.contains(&key.as_str()))
+}
+
+/// The events of a stream that carry something, read chunk by chunk.
+#[derive(Debug)]
+pub(crate) struct Events(SseDecoder);
+
+impl Events {
+    /// Events of more than `largest` bytes are skipped.
+    pub(crate) fn new(largest: usize) -> Self {
+        Self(SseDecoder::with_limit(NonZeroUsize::new(largest).unwrap_or(NonZeroUsize::MIN)))
+    }
+
+    /// Consumes `chunk` up to the end of the next event that is not a keep-alive.
+    pub(crate) fn next(&mut self, chunk: &mut &[u8]) -> Option<MessageEvent> {
+        loop {
+            if let Ok(SseEvent::Message(event)) = self.0.next(chunk)?
+                && event.event != "ping"
+                && !event.data.trim_ascii().is_empty()
+            {
+                return Some(event);
+            }
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! How responses and errors are read.
+
+#![allow(clippy::unwrap_used)]
+
+mod wire;
