@@ -1,10 +1,13 @@
 //! Tower layers that get every request through a rate-limited API.
 
+pub mod body;
+pub mod inspect;
 pub mod marks;
 mod rejected;
 
 pub mod signal;
 
+pub use inspect::InspectLayer;
 pub use rejected::{Reason, Rejected};
 
 /// The error type of every layer. Look inside it with `Rejected::find` or `source()`.

@@ -48,6 +48,10 @@ impl ErrorBody {
         Self::of_json(&json(body)?)
     }
 
+    pub(crate) const fn has_quotas(&self) -> bool {
+        self.headers.is_some()
+    }
+
     pub(super) fn of_json(root: &Value) -> Option<Self> {
         let nested = [&root["error"], &root["errors"][0], &root["detail"]];
         let error = nested.into_iter().find(|error| error.is_object()).unwrap_or(root);

@@ -21,6 +21,7 @@ mod dialect;
 mod error_body;
 mod grpc;
 mod ietf;
+pub(crate) mod outline;
 pub(crate) mod payload;
 mod quota;
 mod response;
@@ -30,6 +31,7 @@ mod value;
 use std::time::Duration;
 
 pub use error_body::ErrorBody;
+pub(crate) use grpc::is_grpc;
 pub use quota::{Quota, Quotas, Refill, Reset, Resource};
 pub use response::Reading;
 pub use transport::Classified;

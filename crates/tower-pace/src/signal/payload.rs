@@ -23,6 +23,30 @@ const ENVELOPE: [&str; 10] = [
     "extensions",
 ];
 
+/// How such a document starts, white space aside.
+const OPENINGS: [&[u8]; 5] = [
+    br#"{"error":{"#,
+    br#"{"error":""#,
+    br#"{"errors":[{"#,
+    br#"{"type":"error""#,
+    br#"{"object":"error""#,
+];
+
+/// More than an opening takes, however it is indented.
+const LONGEST_OPENING: usize = 128;
+
+/// Whether JSON that starts like this can be an error. `None` if it is too soon to say.
+pub(crate) fn may_be_error(start: &[u8]) -> Option<bool> {
+    let start = start.trim_ascii_start();
+    let unwrapped = start.strip_prefix(b"[").unwrap_or(start);
+    let seen = unwrapped.iter().take(LONGEST_OPENING).filter(|byte| !byte.is_ascii_whitespace());
+    match OPENINGS.iter().find(|opening| opening.iter().zip(seen.clone()).all(|(a, b)| a == b)) {
+        Some(opening) if seen.count() >= opening.len() => Some(true),
+        Some(_) if unwrapped.len() < LONGEST_OPENING => None,
+        _ => Some(false),
+    }
+}
+
 /// The kinds of body that are worth looking into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
@@ -48,7 +72,10 @@ impl Format {
     /// The error that the start of a successful response holds, if any.
     pub(super) fn error_in(self, mut body: &[u8]) -> Option<ErrorBody> {
         match self {
-            Self::Json => ErrorBody::of_json(&json(body).filter(is_envelope)?),
+            Self::Json if may_be_error(body)? => {
+                ErrorBody::of_json(&json(body).filter(is_envelope)?)
+            }
+            Self::Json => None,
             Self::EventStream => {
                 let event = Events::new(body.len()).next(&mut body)?;
                 ErrorBody::of_event(&event.event, event.data.as_bytes())

@@ -2,4 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod inspect;
+mod peek;
+mod script;
 mod wire;

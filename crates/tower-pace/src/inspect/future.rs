@@ -1,0 +1,152 @@
+//! Waits for the response, reads as much as is needed, and records the finding.
+
+use std::{
+    fmt,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{Response, StatusCode, response::Parts};
+use http_body::Body;
+use pin_project_lite::pin_project;
+
+use super::{
+    InspectLayer,
+    watch::{Goal, Watch},
+};
+use crate::{
+    BoxError,
+    body::{Peek, Peeked},
+    signal::{
+        self, Classified, ErrorBody, Reading, Signal, Verdict,
+        payload::{Events, Format},
+    },
+};
+
+pin_project! {
+    /// The future of [`Inspect`](super::Inspect).
+    pub struct ResponseFuture<F, R> {
+        #[pin]
+        call: F,
+        reading: Option<(Parts, Peek<R, Watch>)>,
+        settings: Arc<InspectLayer>,
+    }
+}
+
+impl<F, R> ResponseFuture<F, R> {
+    pub(super) const fn new(call: F, settings: Arc<InspectLayer>) -> Self {
+        Self { call, reading: None, settings }
+    }
+}
+
+impl<F, R, E> Future for ResponseFuture<F, R>
+where
+    F: Future<Output = Result<Response<R>, E>>,
+    R: Body<Data = Bytes, Error: Into<BoxError>>,
+    E: Into<BoxError>,
+{
+    type Output = Result<Response<Peeked<R>>, BoxError>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let settings = &**this.settings;
+        let (head, mut peek) = match this.reading.take() {
+            Some(reading) => reading,
+            None => {
+                let response =
+                    ready!(this.call.poll(cx)).map_err(|e| settings.judge_error(e.into()))?;
+                let (head, body) = response.into_parts();
+                let Some((goal, max_bytes, timeout)) = settings.plan(&head, &body) else {
+                    return Poll::Ready(Ok(settings.judge(head, Peeked::whole(body))));
+                };
+                (head, Peek::until(body, max_bytes, timeout, goal.into()))
+            }
+        };
+        let Poll::Ready(body) = Pin::new(&mut peek).poll(cx) else {
+            *this.reading = Some((head, peek));
+            return Poll::Pending;
+        };
+        Poll::Ready(Ok(settings.judge(head, body)))
+    }
+}
+
+impl<F, R> fmt::Debug for ResponseFuture<F, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}
+
+impl InspectLayer {
+    /// How far to read this body, and within what size and time. `None` leaves it alone.
+    fn plan(&self, head: &Parts, body: &impl Body) -> Option<(Goal, usize, Option<Duration>)> {
+        if body.is_end_stream() {
+            return None;
+        }
+        if head.status.as_u16() >= 400 {
+            let plan = (Goal::End, self.max_bytes, Some(self.error_timeout));
+            return (!signal::is_grpc(&head.headers)).then_some(plan);
+        }
+        let format = Format::of(&head.headers).filter(|_| head.status.is_success())?;
+        let size = body.size_hint();
+        let goal = match (format, self.collect_json) {
+            (Format::Json, Some(most)) if size.lower() <= most as u64 => {
+                let goal = size.exact().map_or(Goal::Opening { collect: true }, |_| Goal::End);
+                return Some((goal, most.max(self.max_bytes), None));
+            }
+            _ if head.status != StatusCode::OK => return None,
+            (Format::Json, _) if size.lower() > self.max_bytes as u64 => return None,
+            (Format::Json, _) => Goal::Opening { collect: false },
+            (Format::EventStream, _) => Goal::FirstEvent(Events::new(self.max_bytes)),
+        };
+        Some((goal, self.max_bytes, Some(self.success_timeout)))
+    }
+
+    fn judge<R>(&self, mut head: Parts, body: Peeked<R>) -> Response<Peeked<R>> {
+        if let Some(read_quota) = &self.read_quota {
+            head.extensions.insert(read_quota(&head.headers));
+        }
+        // A signal from further down is someone's deliberate choice.
+        if head.extensions.get::<Signal>().is_none() {
+            refine(&mut head, &body);
+        }
+        if let Some(classify) = &self.classify {
+            let response = Response::from_parts(head, ());
+            let usual = Signal::of_response(&response);
+            (head, ()) = response.into_parts();
+            let signal = classify(&head, body.prefix(), usual);
+            if signal != usual {
+                head.extensions.insert(signal);
+            }
+        }
+        Response::from_parts(head, body)
+    }
+
+    fn judge_error(&self, error: BoxError) -> BoxError {
+        let Some(classify) = &self.classify_error else { return error };
+        let usual = Signal::of_error(&*error);
+        let signal = classify(&*error, usual);
+        if signal == usual { error } else { Classified::new(signal, error).into() }
+    }
+}
+
+/// Records what the body adds to the status and headers. A plain success gets no extension.
+fn refine<R>(head: &mut Parts, body: &Peeked<R>) {
+    let read = Some(body.prefix()).filter(|prefix| !prefix.is_empty());
+    if let Some(error) =
+        read.and_then(|read| ErrorBody::of_response(head.status, &head.headers, read))
+    {
+        let has_quotas = error.has_quotas();
+        let quotas = head.extensions.get().cloned();
+        let reading = Reading::with(head.status, &head.headers, Some(error), None, quotas);
+        head.extensions.insert(reading.signal);
+        if has_quotas {
+            head.extensions.insert(reading.quotas);
+        }
+    } else if head.status.is_success() && body.error().is_some() {
+        // The caller has seen none of it, so it can still be tried again.
+        head.extensions.insert(Signal::new(Verdict::Transient));
+    }
+}
