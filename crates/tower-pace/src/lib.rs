@@ -1,5 +1,7 @@
 //! Tower layers that get every request through a rate-limited API.
 
+#[cfg(feature = "batch")]
+pub mod batch;
 pub mod body;
 pub mod inspect;
 pub mod marks;
