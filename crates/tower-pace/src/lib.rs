@@ -4,6 +4,8 @@
 pub mod batch;
 pub mod body;
 pub mod inspect;
+#[cfg(feature = "llm")]
+pub mod llm;
 pub mod marks;
 mod rejected;
 

@@ -2,7 +2,11 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod dialects;
+mod errors;
 mod inspect;
+#[cfg(feature = "llm")]
+mod llm;
 mod peek;
 mod script;
 mod wire;

@@ -1,0 +1,9 @@
+//! What the layers need to know about LLM calls: which are safe to repeat, and what each costs.
+
+mod endpoint;
+mod estimate;
+mod usage;
+
+pub use endpoint::{is_generation, model_in_path};
+pub use estimate::{Estimate, estimate};
+pub use usage::{UsageReader, usage};
