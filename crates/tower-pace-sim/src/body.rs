@@ -1,5 +1,6 @@
 //! Response bodies: whole, or in timed pieces.
 
+use std::collections::VecDeque;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -26,8 +27,9 @@ enum Kind {
 
 #[derive(Debug)]
 struct Timed {
-    /// Each piece with its time; `None` is the cut.
-    pieces: std::vec::IntoIter<(Instant, Option<Bytes>)>,
+    pieces: VecDeque<(Instant, Bytes)>,
+    /// Whether an error follows the last piece.
+    cut: bool,
     timer: Option<Pin<Box<Sleep>>>,
     attempt: Attempt,
 }
@@ -40,37 +42,44 @@ impl Body {
     /// The first piece is ready now, and the last after `span`. If `cut`, an error replaces the second half.
     pub(crate) fn timed(pieces: Vec<Bytes>, span: Duration, cut: bool, attempt: Attempt) -> Self {
         let (start, gaps) = (Instant::now(), pieces.len().saturating_sub(1).max(1) as u32);
-        let mut pieces: Vec<_> = (0..)
+        let sent = if cut { pieces.len() / 2 } else { pieces.len() };
+        let pieces = (0..)
             .zip(pieces)
-            .map(|(place, piece)| (start + span * place / gaps, Some(piece)))
+            .take(sent)
+            .map(|(place, piece)| (start + span * place / gaps, piece))
             .collect();
-        if cut {
-            pieces.truncate(pieces.len() / 2);
-            pieces.push((pieces.last().map_or(start, |&(time, _)| time) + BEFORE_CUT, None));
-        }
-        Self(Kind::Timed(Box::new(Timed { pieces: pieces.into_iter(), timer: None, attempt })))
+        Self(Kind::Timed(Box::new(Timed { pieces, cut, timer: None, attempt })))
     }
 }
 
 impl Timed {
     fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Option<io::Result<Bytes>>> {
-        if let Some(&(due, _)) = self.pieces.as_slice().first()
-            && due > Instant::now()
-        {
-            let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(due)));
-            if timer.deadline() != due {
-                timer.as_mut().reset(due);
-            }
-            ready!(timer.as_mut().poll(cx));
+        match self.pieces.front() {
+            Some(&(due, _)) if due > Instant::now() => ready!(self.poll_timer(due, cx)),
+            None if self.cut => ready!(self.poll_timer(Instant::now() + BEFORE_CUT, cx)),
+            None => return Poll::Ready(None),
+            Some(_) => {}
         }
-        let Some((_, piece)) = self.pieces.next() else { return Poll::Ready(None) };
-        if self.pieces.len() == 0 {
-            self.attempt.end(piece.is_some());
-        }
-        let cut = || {
-            io::Error::new(io::ErrorKind::ConnectionReset, "the simulated provider cut the body")
+        self.timer = None;
+        let Some((_, piece)) = self.pieces.pop_front() else {
+            self.cut = false;
+            self.attempt.end(false);
+            let cause = "the simulated provider cut the body";
+            return Poll::Ready(Some(Err(io::Error::new(io::ErrorKind::ConnectionReset, cause))));
         };
-        Poll::Ready(Some(piece.ok_or_else(cut)))
+        if self.has_ended() {
+            self.attempt.end(true);
+        }
+        Poll::Ready(Some(Ok(piece)))
+    }
+
+    /// A timer that is already set keeps its time.
+    fn poll_timer(&mut self, due: Instant, cx: &mut Context<'_>) -> Poll<()> {
+        self.timer.get_or_insert_with(|| Box::pin(sleep_until(due))).as_mut().poll(cx)
+    }
+
+    fn has_ended(&self) -> bool {
+        self.pieces.is_empty() && !self.cut
     }
 }
 
@@ -93,7 +102,7 @@ impl http_body::Body for Body {
     fn is_end_stream(&self) -> bool {
         match &self.0 {
             Kind::Whole(bytes) => bytes.is_empty(),
-            Kind::Timed(timed) => timed.pieces.len() == 0,
+            Kind::Timed(timed) => timed.has_ended(),
         }
     }
 
