@@ -3,16 +3,40 @@
 #[cfg(feature = "batch")]
 pub mod batch;
 pub mod body;
+pub mod breaker;
+pub mod concurrency;
+pub mod deadline;
+pub mod event;
 pub mod inspect;
 #[cfg(feature = "llm")]
 pub mod llm;
 pub mod marks;
-mod rejected;
-
+pub mod per_key;
+pub mod rate_limit;
+pub mod retry;
+pub mod retry_after;
 pub mod signal;
 
-pub use inspect::InspectLayer;
-pub use rejected::{Reason, Rejected};
+mod gate;
+mod idle;
+mod outcome;
+mod ramp;
+mod rejected;
+mod setting;
+mod time;
 
-/// The error type of every layer. Look inside it with `Rejected::find` or `source()`.
+pub use body::Body;
+pub use breaker::CircuitBreakerLayer;
+pub use concurrency::ConcurrencyLimitLayer;
+pub use deadline::{DeadlineLayer, TimeoutLayer};
+pub use idle::Idle;
+pub use inspect::InspectLayer;
+pub use per_key::PerKeyLayer;
+pub use rate_limit::RateLimitLayer;
+pub use rejected::{Reason, Rejected};
+pub use retry::RetryLayer;
+pub use retry_after::RetryAfterLayer;
+pub use setting::InvalidSetting;
+
+/// The error type of every layer. Look inside it with [`Rejected::find`] or `source()`.
 pub type BoxError = tower::BoxError;

@@ -2,6 +2,11 @@
 
 use std::{fmt, sync::Arc};
 
+use http::Extensions;
+use tokio::time::Instant;
+
+use crate::time::earliest;
+
 /// Request extension: the tokens that a request is expected to take.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
@@ -56,3 +61,45 @@ impl fmt::Debug for Settlement {
 /// Request extension: the model that a request names. Providers keep separate limits for each.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Model(pub Arc<str>);
+
+/// Request extension: a request with a higher priority leaves a queue first. The default is zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Priority(pub i8);
+
+/// Request extension: whether the request may be sent again when nobody knows if the server
+/// processed it. It overrides the method and any `Idempotency-Key`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Repeatable(pub bool);
+
+/// Request extension: the caller wants an outcome by this time. No layer starts a wait that
+/// would end later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Deadline(pub Instant);
+
+/// Request extension: refuse the request rather than keep it queued past this time. Unlike a
+/// [`Deadline`], it does not touch a request that has been sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SendBy(pub Instant);
+
+impl SendBy {
+    /// The last moment at which a request with these extensions may be sent.
+    pub(crate) fn of(extensions: &Extensions) -> Option<Instant> {
+        earliest(extensions.get().map(|Self(at)| *at), extensions.get().map(|Deadline(at)| *at))
+    }
+}
+
+/// Extension that the retry layer puts on a repeated request, and on the response that it
+/// finally returns for one. Its absence means a single attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attempt {
+    pub(crate) number: u32,
+    /// Places the request ahead of first attempts, which all came later. `None` gives that up.
+    pub(crate) seniority: Option<Instant>,
+}
+
+impl Attempt {
+    /// The number of the attempt that these extensions belong to, from 1.
+    pub fn number(extensions: &Extensions) -> u32 {
+        extensions.get::<Self>().map_or(1, |attempt| attempt.number)
+    }
+}

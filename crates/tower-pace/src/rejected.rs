@@ -21,6 +21,8 @@ pub enum Reason {
     CircuitOpen,
     /// Too many requests are in flight.
     Overloaded,
+    /// The service below did not become ready in time.
+    NotReady,
     /// The queue is full.
     QueueFull,
     /// Every key that the per-key layer may hold is in use.
@@ -38,6 +40,7 @@ impl Reason {
             Self::Paused => "paused",
             Self::CircuitOpen => "circuit_open",
             Self::Overloaded => "overloaded",
+            Self::NotReady => "not_ready",
             Self::QueueFull => "queue_full",
             Self::TooManyKeys => "too_many_keys",
             Self::ShuttingDown => "shutting_down",
@@ -55,6 +58,7 @@ impl fmt::Display for Reason {
             Self::Paused => "the server asked for a pause",
             Self::CircuitOpen => "the circuit breaker is open",
             Self::Overloaded => "too many requests are in flight",
+            Self::NotReady => "the upstream is paused, down or busy",
             Self::QueueFull => "the queue is full",
             Self::TooManyKeys => "too many keys are in use",
             Self::ShuttingDown => "the client is shutting down",

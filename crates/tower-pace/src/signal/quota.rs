@@ -102,6 +102,15 @@ impl Quota {
         }
     }
 
+    /// Whether so little is left that this limit may be why a request was refused.
+    pub(crate) fn is_nearly_spent(&self) -> bool {
+        let little = match self.resource {
+            Resource::Requests => 0,
+            _ => self.limit.unwrap_or_default() / 10,
+        };
+        self.remaining.is_some_and(|remaining| remaining <= little)
+    }
+
     /// Drops what cannot be true, and says whether anything of use is left.
     pub(super) fn tidy(&mut self) -> bool {
         self.rounding = self.rounding.max(1);

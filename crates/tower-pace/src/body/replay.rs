@@ -1,0 +1,99 @@
+//! Request bodies that can be sent more than once.
+
+use bytes::Bytes;
+use http_body_util::{
+    BodyExt, Empty, Full,
+    combinators::{BoxBody, UnsyncBoxBody},
+};
+
+use super::{Body, Recording};
+use crate::BoxError;
+
+/// A request body that the retry layer can send again.
+///
+/// The body keeps its type, so the layer fits over a client that is already built. Bodies in
+/// memory are cloned. Streams are [recorded](Recording) as they are sent; to send a stream of a
+/// type that is not listed here, wrap it in [`Body::new`].
+pub trait Replay: Sized {
+    /// What is kept for later attempts.
+    type Spare;
+
+    /// Splits off a spare. A stream longer than `cap` bytes is sent once.
+    fn split(self, cap: usize) -> (Self, Self::Spare);
+
+    /// The body for another attempt, or `None` if it cannot be sent again.
+    fn replay(spare: &Self::Spare) -> Option<Self>;
+
+    /// The content, if all of it is in memory.
+    fn as_bytes(&self) -> Option<Bytes> {
+        None
+    }
+}
+
+macro_rules! by_cloning {
+    ($($body:ty => $as_bytes:expr),* $(,)?) => {$(
+        impl Replay for $body {
+            type Spare = Self;
+
+            #[inline]
+            fn split(self, _cap: usize) -> (Self, Self) {
+                (Clone::clone(&self), self)
+            }
+
+            fn replay(spare: &Self) -> Option<Self> {
+                Some(Clone::clone(spare))
+            }
+
+            fn as_bytes(&self) -> Option<Bytes> {
+                Some($as_bytes(self))
+            }
+        }
+    )*};
+}
+
+by_cloning! {
+    () => |_| Bytes::new(),
+    Empty<Bytes> => |_| Bytes::new(),
+    Full<Bytes> => |body: &Self| body.clone().into_inner().unwrap_or_default(),
+    Bytes => Bytes::clone,
+    String => |text: &Self| text.clone().into(),
+    Vec<u8> => |bytes: &Self| bytes.clone().into(),
+}
+
+impl Replay for Body {
+    type Spare = Recording;
+
+    #[inline]
+    fn split(self, cap: usize) -> (Self, Recording) {
+        Recording::start(self, cap)
+    }
+
+    fn replay(spare: &Recording) -> Option<Self> {
+        spare.replay()
+    }
+
+    fn as_bytes(&self) -> Option<Bytes> {
+        self.in_memory().cloned()
+    }
+}
+
+/// Implements [`Replay`] for a type-erased body, given the way to make one from a [`Body`].
+macro_rules! by_recording {
+    ($body:ty => $wrap:expr) => {
+        impl $crate::body::Replay for $body {
+            type Spare = $crate::body::Recording;
+
+            fn split(self, cap: usize) -> (Self, Self::Spare) {
+                let (body, spare) = Self::Spare::start($crate::Body::new(self), cap);
+                ($wrap(body), spare)
+            }
+
+            fn replay(spare: &Self::Spare) -> Option<Self> {
+                spare.replay().map($wrap)
+            }
+        }
+    };
+}
+
+by_recording!(BoxBody<Bytes, BoxError> => BodyExt::boxed);
+by_recording!(UnsyncBoxBody<Bytes, BoxError> => BodyExt::boxed_unsync);

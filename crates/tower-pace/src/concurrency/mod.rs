@@ -1,0 +1,194 @@
+//! Limits the requests in flight, to a declared number or to one that it learns.
+
+mod body;
+mod slots;
+mod state;
+
+use std::{sync::Arc, time::Duration};
+
+use http::{Response, StatusCode};
+use http_body::Body;
+
+pub use self::body::ResponseBody;
+use self::state::{Permit, Permits};
+use crate::{
+    InvalidSetting,
+    event::Event,
+    gate::{Gate, Pass, Settings, gated_service},
+    outcome::{self, Crowding, Outcome},
+    setting::{literal, require},
+    signal::{Quotas, Signal, Verdict},
+};
+
+/// A body of known length up to this size has left the server by the time that its head arrives.
+const SMALL_BODY: u64 = 64 << 10;
+
+/// A full server cannot know when a slot will be free. A longer wait than this is a rate limit's.
+const LONGEST_CROWDED_WAIT: Duration = Duration::from_secs(1);
+
+/// Limits how many requests are in flight.
+///
+/// A permit lasts until the response body ends, fails or is dropped. So that collecting many
+/// responses before reading them cannot hang, it ends at once for a body of known length up to
+/// 64 KiB, and after 1 s for a body that nobody has begun to read.
+///
+/// - **Readiness:** pending while the limit is reached. It reserves nothing: `call` takes the
+///   permit, and its future waits in order if another caller was quicker.
+/// - **Cancellation:** dropping the future or the body gives the permit back.
+/// - **Sharing:** clones of the layer and all their services share one limit and one set of settings.
+/// - **Position:** innermost, so that a request that waits elsewhere holds no permit.
+///
+/// ```
+/// # use {http::{Request, Response}, std::time::Duration, tower::{Layer, ServiceExt, service_fn}};
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() {
+/// let slow = service_fn(|_: Request<()>| async {
+///     tokio::time::sleep(Duration::from_secs(1)).await;
+///     Response::builder().body(String::new())
+/// });
+/// let service = tower_pace::ConcurrencyLimitLayer::new(2).layer(slow);
+///
+/// let start = tokio::time::Instant::now();
+/// futures_util::future::join_all((0..6).map(|_| service.clone().oneshot(Request::new(())))).await;
+/// assert_eq!(start.elapsed().as_secs(), 3);
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct ConcurrencyLimitLayer {
+    gate: Arc<Gate<Permits>>,
+}
+
+impl ConcurrencyLimitLayer {
+    /// At most `max` requests in flight.
+    ///
+    /// # Panics
+    ///
+    /// If `max` is zero. For a number that comes from outside, use [`try_new`](Self::try_new).
+    #[track_caller]
+    pub fn new(max: usize) -> Self {
+        literal(Self::try_new(max))
+    }
+
+    /// At most `max` requests in flight.
+    pub fn try_new(max: usize) -> Result<Self, InvalidSetting> {
+        Self { gate: Gate::new(Permits::new(max, None), Settings::default()) }.at_most(max)
+    }
+
+    /// Learns the server's number of slots from its refusals (429 or 503), and follows it up and
+    /// down. Where the server has no such limit, neither has this, after a gentle start.
+    pub fn adaptive() -> Self {
+        let permits = Permits::new(usize::MAX, Some(Box::default()));
+        Self { gate: Gate::new(permits, Settings::default()) }
+    }
+
+    /// Sets the most that may be in flight, whatever is learned. It can be changed while in use.
+    pub fn at_most(self, max: usize) -> Result<Self, InvalidSetting> {
+        require(max > 0, "a concurrency limit is at least 1")?;
+        self.gate.update(|state, _| state.policy.max = max);
+        Ok(self)
+    }
+
+    /// Refuses requests over the limit with [`Reason::Overloaded`](crate::Reason::Overloaded).
+    #[must_use]
+    pub fn shed(self) -> Self {
+        self.gate.update(|state, _| state.settings.never_wait = true);
+        self
+    }
+
+    /// Refuses a request that has waited this long. By default it waits as long as it takes.
+    #[must_use]
+    pub fn max_wait(self, max_wait: Duration) -> Self {
+        self.gate.update(|state, _| state.settings.max_wait = Some(max_wait));
+        self
+    }
+
+    /// Refuses a request that finds this many waiting. The default is about a million.
+    #[must_use]
+    pub fn max_queue(self, max_queue: usize) -> Self {
+        self.gate.update(|state, _| state.settings.max_queue = max_queue);
+        self
+    }
+
+    /// Calls `hook` for each change of the count or the limit, and for each wait and refusal.
+    #[must_use]
+    pub fn on_event(self, hook: impl Fn(&Event) + Send + Sync + 'static) -> Self {
+        self.gate.update(|state, _| {
+            state.policy.is_observed = true;
+            state.settings.observer.add(hook);
+        });
+        self
+    }
+
+    /// The permits that are out.
+    pub fn in_flight(&self) -> usize {
+        self.gate.read(|state, now| state.policy.in_flight(now))
+    }
+
+    /// The requests that wait in this layer for a permit.
+    pub fn queued(&self) -> usize {
+        self.gate.read(|state, _| state.queued())
+    }
+
+    /// The limit in force, declared or learned.
+    pub fn limit(&self) -> Option<usize> {
+        self.gate.read(|state, _| {
+            let declared = Some(state.policy.max).filter(|max| *max < usize::MAX);
+            let learned = state.policy.learned.as_ref().and_then(|slots| slots.limit());
+            declared.into_iter().chain(learned).min()
+        })
+    }
+}
+
+gated_service!(ConcurrencyLimitLayer => ConcurrencyLimit, Permits, finish, ResponseBody<R>, Body);
+
+#[inline]
+fn finish<R: Body>(outcome: Outcome<R>, mut pass: Pass<Permits>) -> Outcome<ResponseBody<R>> {
+    let mut response = outcome?;
+    if let Some(&Permit::Request(Some(sent))) = pass.ticket() {
+        let signal = Signal::of_response(&response);
+        if is_refusal(&response, signal) {
+            response = learn(response, signal, sent, &pass)?;
+        } else {
+            pass.gate().read(|state, _| state.policy.learned.as_mut().map(|s| s.on_answer(sent)));
+        }
+    }
+    let body = response.body();
+    if body.is_end_stream() || body.size_hint().exact().is_some_and(|size| size <= SMALL_BODY) {
+        pass.resolve(|permits, _, _| permits.release());
+        return Ok(response.map(|body| ResponseBody::new(body, None)));
+    }
+    pass.renew(|permits, _, now| Some(permits.await_reader(now.get())));
+    Ok(response.map(|body| ResponseBody::new(body, Some(Box::new(pass)))))
+}
+
+#[inline]
+fn is_refusal<R>(response: &Response<R>, signal: Signal) -> bool {
+    signal.verdict == Verdict::Throttled
+        || (signal.verdict == Verdict::Transient
+            && response.status() == StatusCode::SERVICE_UNAVAILABLE)
+}
+
+/// Learns from a refusal, and tells the layers above if the number in flight explains it.
+#[cold]
+fn learn<R>(
+    mut response: Response<R>,
+    signal: Signal,
+    sent: slots::Sent,
+    pass: &Pass<Permits>,
+) -> Outcome<R> {
+    let wait = signal.wait.unwrap_or_default();
+    let has_other_cause = wait > LONGEST_CROWDED_WAIT
+        || Quotas::of_response(&response).iter().any(crate::signal::Quota::is_nearly_spent);
+    let crowding = pass.gate().update(|state, now| {
+        let slots = state.policy.learned.as_mut();
+        slots.map_or(Crowding::No, |slots| slots.on_refusal(sent, wait, has_other_cause, now.get()))
+    });
+    if crowding == Crowding::No {
+        return Ok(response);
+    }
+    if crowding == Crowding::Confirmed {
+        // A full server is not a failing one, so its 503 must cost no attempt and trip no breaker.
+        response.extensions_mut().insert(Signal { verdict: Verdict::Throttled, ..signal });
+    }
+    outcome::annotate(Ok(response), |notes| (notes.crowding, notes.paced) = (crowding, true))
+}

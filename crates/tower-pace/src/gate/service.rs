@@ -1,0 +1,346 @@
+//! The service and the future in front of a gate.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, Waker, ready},
+};
+
+use http::{Request, Response};
+use pin_project_lite::pin_project;
+use tokio::time::Instant;
+use tower::Service;
+
+use super::{Demand, Gate, Pass, Policy, waiting::Waiting};
+use crate::{
+    BoxError, Rejected,
+    event::{self, Event, Subject},
+    marks::Attempt,
+    outcome::Outcome,
+    time::{Alarm, after, earliest},
+};
+
+pub(crate) struct Gated<P: Policy, S> {
+    gate: Arc<Gate<P>>,
+    inner: S,
+    inner_is_ready: bool,
+    watch: Option<Box<Watch<P>>>,
+}
+
+/// A caller's wait in `poll_ready`.
+struct Watch<P: Policy> {
+    gate: Arc<Gate<P>>,
+    id: Option<u64>,
+    since: Instant,
+    /// The gate's count of admissions when the wait began.
+    admissions: Option<u64>,
+    alarm: Alarm,
+}
+
+impl<P: Policy> Drop for Watch<P> {
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            self.gate.read(|state, _| state.watchers.remove(id));
+        }
+    }
+}
+
+enum Advice {
+    /// The gate is open, so the inner service decides.
+    Open,
+    /// Report ready whatever the inner service says: `call` will refuse or queue.
+    Call,
+    Wait(Option<Instant>),
+}
+
+impl<P: Policy, S: Clone> Clone for Gated<P, S> {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self::new(&self.gate, self.inner.clone())
+    }
+}
+
+impl<P: Policy, S> Gated<P, S> {
+    #[inline]
+    pub(crate) fn new(gate: &Arc<Gate<P>>, inner: S) -> Self {
+        Self { gate: Arc::clone(gate), inner, inner_is_ready: false, watch: None }
+    }
+
+    pub(crate) fn inner(&self) -> &S {
+        &self.inner
+    }
+
+    #[inline]
+    pub(crate) fn poll_ready<B>(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>>
+    where
+        S: Service<Request<B>, Error: Into<BoxError>> + Clone,
+    {
+        if !P::ADVISES {
+            return Poll::Ready(Ok(()));
+        }
+        if self.gate.is_clear() && self.poll_inner(cx)?.is_ready() {
+            self.watch = None;
+            return Poll::Ready(Ok(()));
+        }
+        self.poll_advice(cx)
+    }
+
+    #[inline]
+    fn poll_inner<B>(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>>
+    where
+        S: Service<Request<B>, Error: Into<BoxError>>,
+    {
+        let polled = self.inner.poll_ready(cx).map_err(Into::into);
+        self.inner_is_ready = matches!(polled, Poll::Ready(Ok(())));
+        polled
+    }
+
+    #[cold]
+    fn poll_advice<B>(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>>
+    where
+        S: Service<Request<B>, Error: Into<BoxError>> + Clone,
+    {
+        loop {
+            let watch = self.watch.get_or_insert_with(|| {
+                let (gate, since) = (Arc::clone(&self.gate), Instant::now());
+                Box::new(Watch { gate, id: None, since, admissions: None, alarm: Alarm::default() })
+            });
+            match watch.advice(cx.waker()) {
+                Advice::Open => {
+                    ready!(self.poll_inner(cx))?;
+                    self.watch = None;
+                    return Poll::Ready(Ok(()));
+                }
+                Advice::Call => return Poll::Ready(Ok(())),
+                Advice::Wait(until) => {
+                    // The inner service may have reserved something for us, or be about to.
+                    self.inner = self.inner.clone();
+                    self.inner_is_ready = false;
+                    ready!(watch.alarm.poll(until, cx));
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn call<B>(&mut self, request: Request<B>) -> GatedFuture<P, S, B>
+    where
+        S: Service<Request<B>, Error: Into<BoxError>> + Clone,
+    {
+        // The rate limiter readies the inner service only when it has a request for it.
+        if !P::ADVISES
+            && let Poll::Ready(Err(error)) =
+                self.poll_inner(&mut Context::from_waker(Waker::noop()))
+        {
+            return GatedFuture::Failed { error: Some(error) };
+        }
+        if std::mem::take(&mut self.inner_is_ready)
+            && let Some(ticket) = self.admit_at_once(&request)
+        {
+            let pass = Some(Pass::new(&self.gate, ticket, &request));
+            return GatedFuture::Sent { future: self.inner.call(request), pass };
+        }
+        self.queue(request)
+    }
+
+    #[inline]
+    fn admit_at_once<B>(&self, request: &Request<B>) -> Option<P::Ticket> {
+        if let Some(ticket) = P::free_ticket().filter(|_| self.gate.is_clear()) {
+            return Some(ticket);
+        }
+        let demand = Demand::of(request.extensions(), 0);
+        self.gate.transact(None, |state, now| {
+            state.line.is_empty().then(|| state.admit(&demand, now).ok()).flatten()
+        })
+    }
+
+    #[cold]
+    fn queue<B>(&mut self, request: Request<B>) -> GatedFuture<P, S, B>
+    where
+        S: Service<Request<B>> + Clone,
+    {
+        // Whatever the readied service reserved must not be held while the request waits.
+        self.inner = self.inner.clone();
+        let since = self.watch.take().map_or_else(Instant::now, |watch| watch.since);
+        let waiting = Waiting::new(Arc::clone(&self.gate), self.inner.clone(), request, since);
+        GatedFuture::Waiting { waiting: Box::new(waiting) }
+    }
+}
+
+impl<P: Policy> Watch<P> {
+    fn advice(&mut self, waker: &Waker) -> Advice {
+        self.gate.read(|state, now| {
+            let hold = state.policy.check(&Demand::default(), now).err();
+            if hold.is_some_and(|hold| state.refuses(hold)) {
+                return Advice::Call;
+            }
+            if state.settings.never_wait {
+                // A hold that begins while the inner service is pending must end this wait.
+                state.watchers.watch(&mut self.id, waker, None);
+                return Advice::Open;
+            }
+            if hold.is_none() && state.line.is_empty() {
+                if let Some(id) = self.id.take() {
+                    state.watchers.remove(id);
+                }
+                self.admissions = None;
+                return Advice::Open;
+            }
+            // A caller that others overtake gets a place in line, where it cannot be overtaken.
+            let overtaken = *self.admissions.get_or_insert(state.admissions) != state.admissions;
+            let give_up = state.settings.max_wait.map(|wait| after(self.since, wait));
+            if overtaken || give_up.is_some_and(|at| at <= now.get()) {
+                return Advice::Call;
+            }
+            let until = hold.and_then(super::Hold::time);
+            state.watchers.watch(&mut self.id, waker, until);
+            Advice::Wait(earliest(until, give_up))
+        })
+    }
+}
+
+impl<P: Policy> Pass<P> {
+    #[inline]
+    pub(super) fn new<B>(gate: &Arc<Gate<P>>, ticket: P::Ticket, request: &Request<B>) -> Self {
+        let subject = (P::NAMES_REQUESTS && event::is_logged()).then(|| {
+            Box::new(Subject::new(request.headers(), Attempt::number(request.extensions())))
+        });
+        Self { gate: Arc::clone(gate), ticket: Some(ticket), subject }
+    }
+}
+
+impl<P: Policy> Gate<P> {
+    pub(super) fn reject(&self, rejected: Rejected) -> BoxError {
+        let observer = self.read(|state, _| state.settings.observer.clone());
+        observer.emit(&Event::Rejected(rejected.reason()), &Subject::default());
+        Box::new(rejected)
+    }
+}
+
+pin_project! {
+    #[project = Projected]
+    pub(crate) enum GatedFuture<P: Policy, S: Service<Request<B>>, B> {
+        Sent { #[pin] future: S::Future, pass: Option<Pass<P>> },
+        Waiting { waiting: Box<Waiting<P, S, B>> },
+        Failed { error: Option<BoxError> },
+    }
+}
+
+impl<P: Policy, S, B, R> GatedFuture<P, S, B>
+where
+    S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>> + Clone,
+{
+    /// Drives the request, and gives its outcome and its pass to `finish` if it was admitted.
+    #[inline]
+    pub(crate) fn poll_with<T>(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        finish: impl FnOnce(Outcome<R>, Pass<P>) -> Outcome<T>,
+    ) -> Poll<Outcome<T>> {
+        const SPENT: &str = "future polled after completion";
+        loop {
+            match self.as_mut().project() {
+                Projected::Sent { future, pass } => {
+                    let outcome = ready!(future.poll(cx)).map_err(Into::into);
+                    return Poll::Ready(finish(outcome, pass.take().ok_or(SPENT)?));
+                }
+                Projected::Waiting { waiting } => {
+                    let next = match ready!(waiting.poll_send(cx)) {
+                        Ok((future, pass)) => Self::Sent { future, pass: Some(pass) },
+                        Err(error) => Self::Failed { error: Some(error) },
+                    };
+                    self.set(next);
+                }
+                Projected::Failed { error } => {
+                    return Poll::Ready(Err(error.take().ok_or(SPENT)?));
+                }
+            }
+        }
+    }
+}
+
+/// Defines a layer's public service and future around a policy.
+///
+/// `$finish` turns an outcome with body `R` and its pass into an outcome with body `$body`.
+macro_rules! gated_service {
+    ($layer:ident => $service:ident, $policy:ty, $finish:path, $body:ty $(, $bound:path)?) => {
+        #[doc = concat!("The service that [`", stringify!($layer), "`] makes.")]
+        #[derive(Clone)]
+        pub struct $service<S>($crate::gate::Gated<$policy, S>);
+
+        impl<S: std::fmt::Debug> std::fmt::Debug for $service<S> {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_tuple(stringify!($service)).field(self.0.inner()).finish()
+            }
+        }
+
+        impl<S> tower::Layer<S> for $layer {
+            type Service = $service<S>;
+
+            fn layer(&self, inner: S) -> Self::Service {
+                $service($crate::gate::Gated::new(&self.gate, inner))
+            }
+        }
+
+        impl $crate::Idle for $layer {
+            fn is_idle(&self) -> bool {
+                self.gate.is_idle()
+            }
+        }
+
+        impl<S, B, R $(: $bound)?> tower::Service<http::Request<B>> for $service<S>
+        where
+            S: tower::Service<http::Request<B>, Response = http::Response<R>> + Clone,
+            S::Error: Into<$crate::BoxError>,
+        {
+            type Response = http::Response<$body>;
+            type Error = $crate::BoxError;
+            type Future = ResponseFuture<S, B>;
+
+            #[inline]
+            fn poll_ready(
+                &mut self,
+                cx: &mut std::task::Context<'_>,
+            ) -> std::task::Poll<Result<(), Self::Error>> {
+                self.0.poll_ready(cx)
+            }
+
+            #[inline]
+            fn call(&mut self, request: http::Request<B>) -> Self::Future {
+                ResponseFuture { inner: self.0.call(request) }
+            }
+        }
+
+        pin_project_lite::pin_project! {
+            #[doc = concat!("The response future of [`", stringify!($service), "`].")]
+            pub struct ResponseFuture<S: tower::Service<http::Request<B>>, B> {
+                #[pin]
+                inner: $crate::gate::GatedFuture<$policy, S, B>,
+            }
+        }
+
+        impl<S: tower::Service<http::Request<B>>, B> std::fmt::Debug for ResponseFuture<S, B> {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct("ResponseFuture").finish_non_exhaustive()
+            }
+        }
+
+        impl<S, B, R $(: $bound)?> Future for ResponseFuture<S, B>
+        where
+            S: tower::Service<http::Request<B>, Response = http::Response<R>> + Clone,
+            S::Error: Into<$crate::BoxError>,
+        {
+            type Output = Result<http::Response<$body>, $crate::BoxError>;
+
+            #[inline]
+            fn poll(
+                self: std::pin::Pin<&mut Self>,
+                cx: &mut std::task::Context<'_>,
+            ) -> std::task::Poll<Self::Output> {
+                self.project().inner.poll_with(cx, $finish)
+            }
+        }
+    };
+}
+
+pub(crate) use gated_service;

@@ -1,0 +1,92 @@
+//! Lets traffic grow no faster than refusals could stop it. Both adaptive layers start on this.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::time::{after, seconds};
+
+/// Requests a second with nothing known. Overshooting a limit wastes one refusal round trip of
+/// these: 4 requests at 20 ms, 30 at 150 ms.
+const FIRST_RATE: f64 = 210.0;
+
+/// Requests that have gone unrefused were probably admitted, so the rate also grows by the number
+/// in flight over this many seconds.
+const GROWTH_TIME: f64 = 1.5;
+
+/// Requests that may leave at once with nothing known.
+const FIRST_BURST: f64 = 4.0;
+
+/// Each answer pays for its successor and a little more, so fast servers are not held to a clock.
+const EARNED_PER_ANSWER: f64 = 1.25;
+
+/// Timers fire up to about this many seconds late, which must not cost rate.
+pub(crate) const TIMER_SLACK: f64 = 0.005;
+
+#[derive(Debug)]
+pub(crate) struct Ramp {
+    level: f64,
+    burst: f64,
+    at: Option<Instant>,
+}
+
+impl Default for Ramp {
+    fn default() -> Self {
+        Self { level: FIRST_BURST, burst: FIRST_BURST, at: None }
+    }
+}
+
+impl Ramp {
+    /// When the next request may leave, or `None` if it may now.
+    #[inline]
+    pub(crate) fn next(&mut self, in_flight: usize, now: Instant) -> Option<Instant> {
+        let rate = FIRST_RATE + in_flight as f64 / GROWTH_TIME;
+        let elapsed = now - self.at.replace(now).unwrap_or(now);
+        self.level =
+            (self.level + rate * elapsed.as_secs_f64()).min(self.burst + rate * TIMER_SLACK);
+        (self.level < 1.0).then(|| after(now, seconds((1.0 - self.level) / rate).max(TICK)))
+    }
+
+    /// Counts a request, and says whether it left the ramp empty.
+    #[inline]
+    pub(crate) fn spend(&mut self) -> bool {
+        self.level -= 1.0;
+        self.level < 2.0
+    }
+
+    /// A burst that the ramp held back and the server served may leave sooner next time.
+    #[inline]
+    pub(crate) fn on_answer(&mut self, emptied_it: bool) {
+        self.level += EARNED_PER_ANSWER;
+        if emptied_it {
+            self.burst += 1.0;
+        }
+    }
+
+    pub(crate) fn on_refusal(&mut self) {
+        self.burst = FIRST_BURST;
+    }
+}
+
+/// The shortest wait, so that rounding cannot make a hold that has already ended.
+pub(crate) const TICK: Duration = Duration::from_micros(1);
+
+/// How long a refusal takes to come back.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct RoundTrip(Duration);
+
+impl RoundTrip {
+    /// Follows a slower refusal at once and faster ones by degrees.
+    pub(crate) fn observe(&mut self, took: Duration) {
+        self.0 = took.max((self.0 * 3 + took) / 4);
+    }
+
+    pub(crate) fn get(self) -> Duration {
+        self.0
+    }
+
+    /// A request that has gone unrefused for this long was probably admitted.
+    pub(crate) fn silence(self) -> Duration {
+        self.0 * 3 / 2 + seconds(TIMER_SLACK)
+    }
+}

@@ -1,0 +1,126 @@
+//! The limits that the user declared.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Rate, bucket::Bucket, gcra::Gcra, log::Log};
+use crate::signal::Resource;
+
+/// How long after its time a claim lapses, in case its request was dropped or is held elsewhere.
+const CLAIM_GRACE: Duration = Duration::from_millis(20);
+
+#[derive(Debug, Default)]
+pub(super) struct Declared {
+    limits: Vec<Limit>,
+    claim: Option<Claim>,
+}
+
+/// Where several queues share the limits, the head that has waited longest claims the next turn.
+/// Otherwise one queue's small requests could starve another's large one.
+#[derive(Clone, Copy, Debug)]
+struct Claim {
+    waiting_since: Instant,
+    due: Instant,
+}
+
+#[derive(Debug)]
+struct Limit {
+    rate: Rate,
+    meter: Meter,
+    /// Keeps a default burst from putting more than the count into any one period.
+    window: Option<Log>,
+}
+
+#[derive(Debug)]
+enum Meter {
+    Requests(Gcra),
+    Tokens(Bucket),
+}
+
+impl Declared {
+    pub(super) fn add(&mut self, resource: Resource, rate: Rate) {
+        let meter = match resource {
+            Resource::Requests => Meter::Requests(Gcra::new(rate)),
+            _ => Meter::Tokens(Bucket::full(
+                rate.burst_or_default().get().into(),
+                rate.per_second_f64(),
+            )),
+        };
+        let window = rate.burst.is_none().then(|| Log::new(rate.period));
+        self.limits.push(Limit { rate, meter, window });
+    }
+
+    /// Whether a request of `tokens` fits every limit now.
+    #[inline]
+    pub(super) fn check(
+        &mut self,
+        tokens: f64,
+        waiting_since: Instant,
+        now: Instant,
+    ) -> Result<(), (Instant, Resource)> {
+        let mut latest = None;
+        for limit in &mut self.limits {
+            let (resource, amount, next) = match &mut limit.meter {
+                Meter::Requests(gcra) => (Resource::Requests, 1.0, gcra.next(now)),
+                Meter::Tokens(bucket) => (Resource::Tokens, tokens, bucket.next(tokens, now)),
+            };
+            let allowed = f64::from(limit.rate.count.get()) - amount;
+            let in_window = limit.window.as_mut().and_then(|log| log.next(allowed, now));
+            latest = latest.max(next.max(in_window).map(|at| (at, resource)));
+        }
+        let is_senior = |claim: &Claim| claim.waiting_since < waiting_since;
+        if let Some(claim) = self.claim.filter(|c| is_senior(c) && now < c.due + CLAIM_GRACE) {
+            let resource = latest.map_or(Resource::Requests, |(_, resource)| resource);
+            return Err((claim.due.max(now) + Duration::from_millis(1), resource));
+        }
+        self.claim = latest.map(|(due, _)| Claim { waiting_since, due });
+        latest.map_or(Ok(()), Err)
+    }
+
+    /// The most tokens that one request can ever have, if there is a limit on them.
+    pub(super) fn largest_cost(&self) -> Option<u32> {
+        let on_tokens = self.limits.iter().filter(|limit| matches!(limit.meter, Meter::Tokens(_)));
+        on_tokens.map(|limit| limit.rate.count.max(limit.rate.burst_or_default()).get()).min()
+    }
+
+    /// Spends what the last [`check`](Self::check) allowed.
+    #[inline]
+    pub(super) fn spend(&mut self, tokens: f64, now: Instant) {
+        for limit in &mut self.limits {
+            let amount = match &mut limit.meter {
+                Meter::Requests(gcra) => {
+                    gcra.commit();
+                    1.0
+                }
+                Meter::Tokens(bucket) => {
+                    bucket.take(tokens, now);
+                    tokens
+                }
+            };
+            if let Some(log) = &mut limit.window {
+                log.push(amount, now);
+            }
+        }
+    }
+
+    /// Corrects the tokens of a request that was sent at `sent`.
+    pub(super) fn amend(&mut self, change: f64, sent: Instant, now: Instant) {
+        for limit in &mut self.limits {
+            if let Meter::Tokens(bucket) = &mut limit.meter {
+                bucket.take(change, now);
+                limit.window.iter_mut().for_each(|log| log.amend(change, sent));
+            }
+        }
+    }
+
+    pub(super) fn is_refilled(&mut self, now: Instant) -> bool {
+        self.limits.iter_mut().all(|limit| {
+            limit.window.as_mut().is_none_or(|log| log.spent(now) == 0.0)
+                && match &limit.meter {
+                    Meter::Requests(gcra) => gcra.is_full(now),
+                    Meter::Tokens(bucket) => bucket.is_full(now),
+                }
+        })
+    }
+}

@@ -1,0 +1,134 @@
+//! Everything that the adaptive limiter learns, and which part learns from which outcome.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{
+    Learned, Wait,
+    blind::Blind,
+    charge::Estimator,
+    mirror::{Mirrors, Returned},
+};
+use crate::{
+    gate::Demand,
+    marks::Cost,
+    outcome::Crowding,
+    ramp::Ramp,
+    signal::{Quotas, Resource},
+};
+
+#[derive(Debug, Default)]
+pub(super) struct Learner {
+    ramp: Ramp,
+    pub(super) mirrors: Mirrors,
+    blind: Blind,
+    /// Whether every refusal that `blind` learned from may have been a full server's.
+    blind_is_suspect: bool,
+    sent: u64,
+    pub(super) in_flight: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sent {
+    number: u64,
+    emptied_ramp: bool,
+}
+
+/// What an attempt's outcome means for the quota.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Fate<'a> {
+    /// The server took it.
+    Counted(&'a Quotas),
+    Throttled {
+        quotas: &'a Quotas,
+        wait: Duration,
+        crowding: Crowding,
+    },
+    /// It never got as far as the server's limiter.
+    Uncounted,
+    Unknown,
+}
+
+impl Learner {
+    /// When the request may leave and what holds it until then. `None` is now.
+    #[inline]
+    pub(super) fn next(
+        &mut self,
+        demand: &Demand,
+        estimator: &Estimator,
+        now: Instant,
+    ) -> Option<(Instant, Wait)> {
+        let mirrors = self.mirrors.next(demand, estimator, now);
+        let waits = [
+            self.ramp.next(self.in_flight, now).map(|at| (at, Wait::Ramp)),
+            self.blind.next(now).map(|at| (at, Wait::Measured)),
+            mirrors.map(|(at, resource)| (at, Wait::Reported(resource))),
+        ];
+        waits.into_iter().flatten().max_by_key(|(at, _)| *at)
+    }
+
+    #[inline]
+    pub(super) fn spend(
+        &mut self,
+        cost: Option<Cost>,
+        estimator: &Estimator,
+        now: Instant,
+    ) -> Sent {
+        self.mirrors.spend(cost, estimator, now);
+        self.blind.spend(now);
+        self.in_flight += 1;
+        self.sent += 1;
+        Sent { number: self.sent - 1, emptied_ramp: self.ramp.spend() }
+    }
+
+    #[inline]
+    pub(super) fn resolve(
+        &mut self,
+        (sent, at, cost): (Sent, Instant, Option<Cost>),
+        fate: Fate<'_>,
+        estimator: &Estimator,
+        now: Instant,
+    ) {
+        self.in_flight -= 1;
+        let was_refused = matches!(fate, Fate::Throttled { .. });
+        let attempt = Returned { number: sent.number, sent: at, cost, was_refused };
+        match fate {
+            Fate::Counted(quotas) => {
+                self.ramp.on_answer(sent.emptied_ramp);
+                self.mirrors.observe(attempt, quotas, estimator, now);
+            }
+            Fate::Throttled { quotas, wait, crowding } => {
+                self.mirrors.void(attempt, estimator, now);
+                self.mirrors.observe(attempt, quotas, estimator, now);
+                if crowding == Crowding::Confirmed {
+                    if std::mem::take(&mut self.blind_is_suspect) {
+                        self.blind.forget();
+                    }
+                } else {
+                    self.ramp.on_refusal();
+                    if !self.mirrors.explain(attempt, quotas, estimator, now) {
+                        self.blind_is_suspect = true;
+                        let may_be_crowding = crowding == Crowding::Suspected;
+                        self.blind.on_refusal(sent.number, at, wait, may_be_crowding, now);
+                    }
+                }
+                self.blind.void(at);
+            }
+            Fate::Uncounted => {
+                self.mirrors.void(attempt, estimator, now);
+                self.blind.void(at);
+            }
+            Fate::Unknown => {}
+        }
+    }
+
+    pub(super) fn learned(&mut self, now: Instant) -> Vec<Learned> {
+        self.mirrors.learned(now).chain(self.blind.learned(now)).collect()
+    }
+
+    #[inline]
+    pub(super) fn take_news(&mut self) -> Option<(Resource, f64)> {
+        self.mirrors.take_news().or_else(|| Some((Resource::Requests, self.blind.take_news()?)))
+    }
+}

@@ -1,0 +1,313 @@
+//! The mirror of one reported limit.
+
+use std::collections::VecDeque;
+
+use tokio::time::Instant;
+
+use super::{
+    Report, Returned, Sent,
+    drain::{Drain, Span, Spent},
+    steady::Steady,
+    stepped::Stepped,
+};
+use crate::{
+    gate::Demand,
+    marks::Cost,
+    rate_limit::{
+        Learned, Source,
+        charge::{Charging, Estimator},
+        news::News,
+    },
+    signal::{Quota, Refill, Resource},
+};
+
+/// Seconds of quota that are left unspent, to absorb errors in the estimates.
+const RESERVE_SECONDS: f64 = 0.25;
+
+/// What refusals have added to the reserve fades by this much with each report.
+const CAUTION_MEMORY: f64 = 0.995;
+
+/// A report that is off by this share of the limit is believed only when the next agrees.
+const IMPLAUSIBLE: f64 = 0.3;
+
+#[derive(Debug)]
+pub(super) struct Mirror {
+    pub(super) resource: Resource,
+    scope: u64,
+    pub(super) silent_answers: u32,
+    counter: Counter,
+    latest: Report,
+    is_doubting: bool,
+    /// What we sent between the latest report and the one that is being read.
+    covered: Spent,
+    covered_requests: f64,
+    drain: Drain,
+    caution: f64,
+    news: News,
+}
+
+#[derive(Debug)]
+enum Counter {
+    Steady(Steady),
+    Stepped(Stepped),
+}
+
+impl Mirror {
+    pub(super) fn new(
+        quota: &Quota,
+        report: &Report,
+        charging: Charging,
+        unreported: &VecDeque<Sent>,
+        estimator: &Estimator,
+    ) -> Self {
+        let mut mirror = Self {
+            resource: quota.resource,
+            scope: quota.scope,
+            silent_answers: 0,
+            counter: Counter::Steady(Steady::new(report.limit)),
+            latest: *report,
+            is_doubting: true,
+            covered: Spent::default(),
+            covered_requests: 0.0,
+            drain: Drain::new(charging),
+            caution: 0.0,
+            news: News::default(),
+        };
+        if quota.refill == Refill::Window {
+            mirror.become_stepped(report, unreported, estimator);
+        }
+        mirror
+    }
+
+    fn become_stepped(&mut self, report: &Report, sent: &VecDeque<Sent>, estimator: &Estimator) {
+        self.drain = Drain::new(self.drain.charging());
+        let mut stepped = Stepped::new(report);
+        for sent in sent.iter().filter(|sent| !sent.is_void) {
+            stepped.recall(self.amount(sent.cost, estimator), sent.at);
+        }
+        self.counter = Counter::Stepped(stepped);
+    }
+
+    #[inline]
+    pub(super) fn is_of(&self, quota: &Quota) -> bool {
+        (self.resource, self.scope) == (quota.resource, quota.scope)
+    }
+
+    pub(super) fn limit(&self) -> f64 {
+        self.latest.limit
+    }
+
+    pub(super) fn charging(&self) -> Charging {
+        self.drain.charging()
+    }
+
+    /// A request with no estimate counts as one unit, and the drain shows what that is in tokens.
+    #[inline]
+    fn spent(&self, cost: Option<Cost>, estimator: &Estimator) -> Spent {
+        let tokens = cost.map(|cost| estimator.expect(cost));
+        match (self.resource, tokens) {
+            (Resource::Requests, _) | (_, None) => [1.0; 3],
+            (Resource::Tokens, Some(tokens)) => Charging::ALL.map(|way| tokens.charge(way)),
+            (Resource::InputTokens, Some(tokens)) => [tokens.input; 3],
+            (Resource::OutputTokens, Some(tokens)) => [tokens.output; 3],
+        }
+    }
+
+    /// What the request itself needs of this limit.
+    #[inline]
+    pub(super) fn amount(&self, cost: Option<Cost>, estimator: &Estimator) -> f64 {
+        let factor = self.drain.factor();
+        let scale = if self.is_blind(cost) { factor } else { factor.min(1.0) };
+        self.drain.pick(self.spent(cost, estimator)) * scale
+    }
+
+    /// What goes with the request, others' matching traffic included.
+    #[inline]
+    fn weight(&self, cost: Option<Cost>, estimator: &Estimator) -> f64 {
+        self.drain.pick(self.spent(cost, estimator)) * self.drain.factor()
+    }
+
+    #[inline]
+    fn is_blind(&self, cost: Option<Cost>) -> bool {
+        cost.is_none() && self.resource != Resource::Requests
+    }
+
+    #[inline]
+    pub(super) fn next(
+        &mut self,
+        demand: &Demand,
+        estimator: &Estimator,
+        now: Instant,
+    ) -> Option<Instant> {
+        let amount = self.amount(demand.cost, estimator);
+        // Only the server can say that a request will never fit, and asking it costs no quota.
+        if amount > self.latest.limit && !demand.is_repeat {
+            return None;
+        }
+        let backlog = self.weight(demand.cost, estimator) * demand.backlog as f64;
+        let rounding = (self.latest.rounding - 1.0) / 2.0;
+        match &mut self.counter {
+            Counter::Steady(steady) => {
+                let reserve = steady.rate * RESERVE_SECONDS + self.caution;
+                // A reserve that nobody is waiting for would only be left over at the end.
+                let reserve = backlog.clamp(reserve * 0.5, reserve).min(self.latest.limit / 2.0);
+                steady.bucket.next(amount + rounding + reserve, now)
+            }
+            Counter::Stepped(stepped) => stepped.next(amount + rounding, now),
+        }
+    }
+
+    #[inline]
+    pub(super) fn spend(&mut self, cost: Option<Cost>, estimator: &Estimator, now: Instant) {
+        let weight = self.weight(cost, estimator);
+        match &mut self.counter {
+            Counter::Steady(steady) => steady.bucket.take(weight, now),
+            Counter::Stepped(stepped) => stepped.spend(weight, now),
+        }
+    }
+
+    pub(super) fn refund(
+        &mut self,
+        attempt: Returned,
+        is_unreported: bool,
+        estimator: &Estimator,
+        now: Instant,
+    ) {
+        let weight = self.weight(attempt.cost, estimator);
+        match &mut self.counter {
+            Counter::Steady(steady) if is_unreported => steady.bucket.take(-weight, now),
+            Counter::Steady(_) => {}
+            Counter::Stepped(stepped) => stepped.refund(weight, attempt.sent),
+        }
+    }
+
+    #[inline]
+    pub(super) fn cover(&mut self, cost: Option<Cost>, estimator: &Estimator) {
+        let spent = self.spent(cost, estimator);
+        self.covered.iter_mut().zip(spent).for_each(|(sum, spent)| *sum += spent);
+        self.covered_requests += 1.0;
+    }
+
+    /// Starts again from `report`, which came with a request of `cost`. `later` was sent after it.
+    pub(super) fn observe(
+        &mut self,
+        report: Report,
+        cost: Option<Cost>,
+        later: &VecDeque<Sent>,
+        estimator: &Estimator,
+        now: Instant,
+    ) {
+        self.silent_answers = 0;
+        let ours = self.drain.pick(self.covered) * self.drain.factor();
+        let (drained, noise) = match &self.counter {
+            Counter::Steady(steady) => {
+                (Some(steady.drained(&self.latest, &report, ours)), steady.noise(&report))
+            }
+            Counter::Stepped(_) => (Stepped::drained(&self.latest, &report), report.rounding),
+        };
+        let error = drained.map_or(0.0, |drained| (drained - ours).abs());
+        let is_implausible = error > (report.limit * IMPLAUSIBLE).max(2.0 * (ours + noise));
+        if is_implausible && !report.was_refused && !self.is_doubting {
+            self.is_doubting = true;
+            return;
+        }
+
+        let is_first = report.sent == self.latest.sent && self.is_doubting;
+        let span = Span {
+            drained: drained.unwrap_or_default(),
+            ours: std::mem::take(&mut self.covered),
+            requests: std::mem::take(&mut self.covered_requests),
+            seconds: (report.sent - self.latest.sent).as_secs_f64(),
+        };
+        if drained.is_some() && !is_first && report.limit == self.latest.limit {
+            self.drain.observe(span, later.len() as f64, noise, self.is_blind(cost));
+        }
+        (self.latest, self.is_doubting) = (report, false);
+        self.caution *= CAUTION_MEMORY;
+        if let Counter::Steady(steady) = &mut self.counter
+            && !steady.learn_rate(&report, now)
+        {
+            self.become_stepped(&report, later, estimator);
+        }
+        self.anchor(cost, later, estimator);
+    }
+
+    fn anchor(&mut self, cost: Option<Cost>, later: &VecDeque<Sent>, estimator: &Estimator) {
+        let report = self.latest;
+        // Others have yet to match the reported request itself.
+        let unmatched = self.weight(cost, estimator) - self.amount(cost, estimator);
+        let later = later.iter().filter(|sent| !sent.is_void);
+        let later: smallvec::SmallVec<[_; 32]> =
+            later.map(|sent| (sent.at, self.weight(sent.cost, estimator))).collect();
+        match &mut self.counter {
+            Counter::Steady(steady) => {
+                // Others may not slow down as we do, in which case their rate comes off the top.
+                let spare = (steady.rate - self.drain.others_per_second()) * self.drain.factor();
+                let bucket = &mut steady.bucket;
+                bucket.capacity = report.limit;
+                bucket.rate = match self.drain.factor() > 1.0 {
+                    true => spare.clamp(steady.rate * 0.5, steady.rate),
+                    false => steady.rate,
+                };
+                bucket.set(report.remaining - unmatched, report.sent);
+                later.into_iter().for_each(|(at, weight)| bucket.take(weight, at));
+            }
+            Counter::Stepped(stepped) => stepped.anchor(&report, later.into_iter()),
+        }
+    }
+
+    /// Whether this limit is why the attempt was refused.
+    pub(super) fn explain(
+        &mut self,
+        attempt: Returned,
+        quota: Option<&Quota>,
+        estimator: &Estimator,
+        now: Instant,
+    ) -> bool {
+        let amount = self.amount(attempt.cost, estimator);
+        let reported = quota.and_then(|quota| quota.remaining).map(|remaining| remaining as f64);
+        let is_short = match (reported, self.resource) {
+            (Some(remaining), Resource::Requests) => remaining < 1.0,
+            // The estimate may be low, and the provider may want room for the whole cap.
+            (Some(remaining), _) => {
+                let most =
+                    attempt.cost.map_or(0.0, |cost| estimator.expect(cost).charge(Charging::Sum));
+                remaining < 2.0 * amount.max(most) + self.latest.rounding
+            }
+            (None, _) => false,
+        };
+        if is_short {
+            let weight = self.weight(attempt.cost, estimator);
+            self.caution = (self.caution + (amount * weight).sqrt() * 0.5).min(self.latest.limit);
+        }
+        let _ = now;
+        is_short
+    }
+
+    fn rate(&self) -> f64 {
+        match &self.counter {
+            Counter::Steady(steady) => steady.rate,
+            Counter::Stepped(stepped) => stepped.rate(),
+        }
+    }
+
+    pub(super) fn learned(&mut self, now: Instant) -> Learned {
+        let available = match &mut self.counter {
+            Counter::Steady(steady) => steady.bucket.level(now),
+            Counter::Stepped(stepped) => stepped.available(now),
+        };
+        Learned {
+            resource: self.resource,
+            source: Source::Headers,
+            per_second: self.rate(),
+            burst: self.latest.limit,
+            available: available.max(0.0),
+            drain: self.drain.factor(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn take_news(&mut self) -> Option<f64> {
+        self.news.of(self.rate())
+    }
+}

@@ -1,0 +1,104 @@
+//! How much quota goes for each unit that we expect to spend.
+//!
+//! The factor is above 1 when others draw on the same quota or our estimates are low, and below 1
+//! when the provider charges less than we think. One number serves for all three.
+
+use crate::rate_limit::charge::Charging;
+
+/// What we expect to have spent, under each way of [charging](Charging::ALL).
+pub(super) type Spent = [f64; Charging::ALL.len()];
+
+/// Evidence fades over at least this many of our requests.
+const MEMORY_REQUESTS: f64 = 12.0;
+
+/// The fit of each way of charging fades by this much with each report.
+const FIT_MEMORY: f64 = 0.98;
+
+/// However little of the quota is ours, we keep sending, or we would never hear that it has changed.
+const MAX_FACTOR: f64 = 256.0;
+
+const MIN_FACTOR: f64 = 0.02;
+
+/// What happened between two reports.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span {
+    pub(super) drained: f64,
+    pub(super) ours: Spent,
+    pub(super) requests: f64,
+    pub(super) seconds: f64,
+}
+
+#[derive(Debug)]
+pub(super) struct Drain {
+    recent: Span,
+    /// For each way of charging, the sums of `drained * ours` and of `ours * ours`.
+    fit: [(f64, f64); Charging::ALL.len()],
+    best: usize,
+    factor: f64,
+}
+
+impl Drain {
+    pub(super) fn new(charging: Charging) -> Self {
+        Self {
+            recent: Span { drained: 0.0, ours: Spent::default(), requests: 0.0, seconds: 0.0 },
+            fit: Default::default(),
+            best: Charging::ALL.iter().position(|each| *each == charging).unwrap_or(0),
+            factor: 1.0,
+        }
+    }
+
+    /// The way of charging that explains the reports best.
+    pub(super) fn charging(&self) -> Charging {
+        Charging::ALL[self.best]
+    }
+
+    #[inline]
+    pub(super) fn pick(&self, spent: Spent) -> f64 {
+        spent[self.best]
+    }
+
+    #[inline]
+    pub(super) fn factor(&self) -> f64 {
+        self.factor
+    }
+
+    /// The quota per second that goes on something other than what we expected.
+    pub(super) fn others_per_second(&self) -> f64 {
+        let others = self.pick(self.recent.ours) * (self.factor - 1.0);
+        if others > 0.0 { others / self.recent.seconds.max(1e-3) } else { 0.0 }
+    }
+
+    /// Takes in a span. `in_flight` is how far reports lag behind, `noise` is how wrong a
+    /// report may be, and `is_blind` means that we have no estimate but the count of requests.
+    pub(super) fn observe(&mut self, span: Span, in_flight: f64, noise: f64, is_blind: bool) {
+        let keep = (-span.requests.max(0.5) / (in_flight / 2.0).max(MEMORY_REQUESTS)).exp();
+        let recent = &mut self.recent;
+        recent.drained = recent.drained * keep + span.drained;
+        recent.requests = recent.requests * keep + span.requests;
+        recent.seconds = recent.seconds * keep + span.seconds;
+        for ((sum, fit), ours) in recent.ours.iter_mut().zip(&mut self.fit).zip(span.ours) {
+            *sum = *sum * keep + ours;
+            *fit = (fit.0 * FIT_MEMORY + span.drained * ours, fit.1 * FIT_MEMORY + ours * ours);
+        }
+        self.choose_charging();
+
+        let (ours, drained) = (self.pick(self.recent.ours), self.recent.drained);
+        if ours > 0.0 {
+            let most = if is_blind { f64::MAX } else { MAX_FACTOR };
+            let nearest_to_ours = ours.clamp(drained - noise, drained + noise);
+            self.factor = (nearest_to_ours / ours).clamp(MIN_FACTOR, most);
+        }
+    }
+
+    /// Prefers the way whose amounts follow the drain most closely, at any scale. Where that is a
+    /// tie, as it is when all requests are alike, it takes the one that needs the least scaling.
+    fn choose_charging(&mut self) {
+        let explained =
+            |(both, ours): (f64, f64)| if ours > 0.0 { both * both / ours } else { 0.0 };
+        let scaling = |(both, ours): (f64, f64)| (both / ours).max(ours / both);
+        let most = self.fit.iter().copied().map(explained).fold(0.0, f64::max);
+        let tied = (0..self.fit.len()).filter(|&i| explained(self.fit[i]) > most * 0.998);
+        let best = tied.min_by(|&a, &b| scaling(self.fit[a]).total_cmp(&scaling(self.fit[b])));
+        self.best = best.unwrap_or(self.best);
+    }
+}

@@ -1,0 +1,220 @@
+//! The limiter: declared and learned limits behind one decision, of which the tightest wins.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{
+    Wait,
+    charge::{Charging, Estimator, Tokens},
+    declared::Declared,
+    learner::{self, Fate, Learner},
+};
+use crate::{
+    Reason,
+    event::Event,
+    gate::{Demand, Hold, Policy},
+    marks::{Cost, Usage},
+    time::{DEFAULT_CAP, Now},
+};
+
+#[derive(Debug)]
+pub(super) struct Limiter {
+    /// Shared with this limiter's forks.
+    pub(super) declared: Option<Arc<Mutex<Declared>>>,
+    pub(super) learner: Option<Box<Learner>>,
+    pub(super) charging: Option<Charging>,
+    pub(super) cap: Duration,
+    pub(super) estimator: Estimator,
+    /// What holds the head, until when, and since when it has been held.
+    pub(super) waiting: Option<(Wait, Instant, Instant)>,
+    settled: Option<Usage>,
+    has_learned: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ticket {
+    at: Instant,
+    pub(super) cost: Option<Cost>,
+    /// What the declared limits on tokens were charged.
+    charged: f64,
+    learned: Option<learner::Sent>,
+}
+
+impl Ticket {
+    /// Whether the limiter needs to hear of a success.
+    pub(super) fn is_watched(&self) -> bool {
+        self.learned.is_some()
+    }
+}
+
+impl Limiter {
+    pub(super) fn new() -> Self {
+        Self {
+            declared: None,
+            learner: None,
+            charging: None,
+            cap: DEFAULT_CAP,
+            estimator: Estimator::default(),
+            waiting: None,
+            settled: None,
+            has_learned: false,
+        }
+    }
+
+    pub(super) fn fork(&self) -> Self {
+        let learner = self.learner.as_ref().map(|_| Box::default());
+        Self {
+            declared: self.declared.clone(),
+            learner,
+            charging: self.charging,
+            cap: self.cap,
+            ..Self::new()
+        }
+    }
+
+    /// Without word from the user or the headers, nothing is assumed to be given back.
+    fn charging(&self) -> Charging {
+        let shown = || self.learner.as_ref()?.mirrors.charging();
+        self.charging.or_else(shown).unwrap_or(Charging::Sum)
+    }
+
+    #[inline]
+    fn charge(&self, cost: Option<Cost>) -> f64 {
+        cost.map_or(0.0, |cost| {
+            let tokens = self.estimator.expect(cost);
+            // Until the usage is known, the whole cap is held.
+            Tokens { output: tokens.output.max(tokens.cap), ..tokens }.charge(self.charging())
+        })
+    }
+
+    /// Refuses a request that no way of charging could fit under a declared limit.
+    fn check_size(&self, cost: Cost, declared: &Declared) -> Result<(), Hold> {
+        let Some(limit) = declared.largest_cost().map(u64::from) else { return Ok(()) };
+        let tokens = Tokens { output: 0.0, ..self.estimator.expect(cost) };
+        let charging =
+            if self.charging() == Charging::Used { Charging::Used } else { Charging::Larger };
+        let cost = tokens.charge(self.charging.unwrap_or(charging)) as u64;
+        if cost > limit {
+            Err(Hold::Refuse(Reason::TooLarge { cost, limit }, None))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Decides on a request, and spends from the declared limits if `spend` and it may pass.
+    #[inline]
+    fn decide(&mut self, demand: &Demand, spend: bool, now: &Now) -> Result<f64, Hold> {
+        let learned =
+            self.learner.as_mut().and_then(|l| l.next(demand, &self.estimator, now.get()));
+        let (mut wait, mut charged) = (learned, 0.0);
+        if let Some(declared) = &self.declared {
+            let mut declared = declared.lock();
+            demand.cost.map_or(Ok(()), |cost| self.check_size(cost, &declared))?;
+            charged = self.charge(demand.cost);
+            let since = self.waiting.map_or(now.get(), |(.., since)| since);
+            // A head that is held anyway must not claim a turn that it cannot use.
+            if learned.is_none() && !(demand.is_newcomer && self.waiting.is_some()) {
+                wait = declared
+                    .check(charged, since, now.get())
+                    .err()
+                    .map(|(at, r)| (at, Wait::Declared(r)));
+                if spend && wait.is_none() {
+                    declared.spend(charged, now.get());
+                }
+            }
+        }
+        match wait {
+            None => Ok(charged),
+            Some((until, wait)) => Err(self.hold(wait, until, demand, now)),
+        }
+    }
+
+    #[cold]
+    fn hold(&mut self, wait: Wait, until: Instant, demand: &Demand, now: &Now) -> Hold {
+        if !demand.is_newcomer {
+            let since = self.waiting.map_or(now.get(), |(.., since)| since);
+            self.waiting = Some((wait, until, since));
+        }
+        let awaits_news = self.learner.as_ref().is_some_and(|learner| learner.in_flight > 0);
+        match wait {
+            Wait::Declared(_) => Hold::Until(Reason::RateLimited, until),
+            Wait::Reported(_) if !awaits_news => {
+                Hold::capped(Reason::RateLimited, until, self.cap, now)
+            }
+            _ => Hold::Recheck(Reason::RateLimited, Some(until)),
+        }
+    }
+
+    pub(super) fn resolve(&mut self, ticket: Ticket, fate: Fate<'_>, now: &Now) {
+        if let (Some(learner), Some(sent)) = (&mut self.learner, ticket.learned) {
+            learner.resolve((sent, ticket.at, ticket.cost), fate, &self.estimator, now.get());
+            self.has_learned = true;
+        }
+        if matches!(fate, Fate::Throttled { .. } | Fate::Uncounted) {
+            self.amend(ticket, 0.0, now);
+        }
+    }
+
+    pub(super) fn settle(&mut self, ticket: Ticket, usage: Usage, now: &Now) {
+        let Some(cost) = ticket.cost else { return };
+        self.estimator.observe(cost, usage);
+        self.amend(ticket, Tokens::used(cost, usage).charge(self.charging()), now);
+        self.settled = Some(usage);
+    }
+
+    fn amend(&self, ticket: Ticket, charge: f64, now: &Now) {
+        if let Some(declared) = self.declared.as_ref().filter(|_| charge != ticket.charged) {
+            declared.lock().amend(charge - ticket.charged, ticket.at, now.get());
+        }
+    }
+}
+
+impl Policy for Limiter {
+    type Ticket = Ticket;
+
+    const ADVISES: bool = false;
+
+    fn check(&mut self, demand: &Demand, now: &Now) -> Result<(), Hold> {
+        self.decide(demand, false, now).map(drop)
+    }
+
+    #[inline]
+    fn admit(&mut self, demand: &Demand, now: &Now) -> Result<Ticket, Hold> {
+        let charged = self.decide(demand, true, now)?;
+        self.waiting = None;
+        let learner = self.learner.as_mut();
+        let learned = learner.map(|learner| learner.spend(demand.cost, &self.estimator, now.get()));
+        Ok(Ticket { at: now.get(), cost: demand.cost, charged, learned })
+    }
+
+    fn abandon(&mut self, ticket: Ticket, now: &Now) {
+        self.resolve(ticket, Fate::Unknown, now);
+    }
+
+    #[inline]
+    fn is_clear(&self) -> bool {
+        false
+    }
+
+    fn is_idle(&mut self, now: &Now) -> bool {
+        // Limits that a fork shares outlive this limiter.
+        let own = self.declared.as_ref().filter(|declared| Arc::strong_count(declared) == 1);
+        own.is_none_or(|declared| declared.lock().is_refilled(now.get()))
+            && self.learner.as_mut().is_none_or(|learner| {
+                let is_full = |limit: &super::Learned| limit.available >= limit.burst * 0.99;
+                learner.in_flight == 0 && learner.learned(now.get()).iter().all(is_full)
+            })
+    }
+
+    #[inline]
+    fn take_event(&mut self) -> Option<Event> {
+        if let Some(usage) = self.settled.take() {
+            return Some(Event::Tokens(usage));
+        }
+        let news = self.learner.as_mut().filter(|_| self.has_learned).and_then(|l| l.take_news());
+        self.has_learned = news.is_some();
+        news.map(|(resource, per_second)| Event::LearnedRate { resource, per_second })
+    }
+}

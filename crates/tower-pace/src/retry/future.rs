@@ -1,0 +1,211 @@
+//! The first attempt, which costs no box, and the loop that follows a failure.
+
+use std::{
+    fmt,
+    pin::Pin,
+    sync::{Arc, atomic::Ordering},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_core::future::BoxFuture;
+use http::{Request, Response, request::Parts};
+use pin_project_lite::pin_project;
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tower::{Service, ServiceExt};
+
+use super::{
+    Shared,
+    state::{History, Plan},
+};
+use crate::{
+    BoxError,
+    body::{Peek, Peeked, Replay},
+    event::{Cause, Event, Subject},
+    marks::{Attempt, Deadline, SendBy},
+    outcome::{self, Outcome},
+};
+
+/// How much of a failed response is kept, in case it turns out to be the last.
+const KEPT_BYTES: usize = 64 << 10;
+
+/// How long that may take, if the delay is shorter.
+const MIN_KEEPING_TIME: Duration = Duration::from_millis(250);
+
+/// Requests refill the budget too, so an empty one is looked at again after this long.
+const BUDGET_RECHECK: Duration = Duration::from_millis(20);
+
+/// What it takes to send a request again.
+pub(super) struct Resend<S, B: Replay> {
+    pub(super) shared: Arc<Shared>,
+    pub(super) inner: S,
+    pub(super) head: Parts,
+    pub(super) spare: B::Spare,
+    pub(super) key_is_ours: bool,
+}
+
+pin_project! {
+    /// The response future of [`Retry`](super::Retry).
+    pub struct ResponseFuture<S: Service<Request<B>>, B: Replay, R> {
+        #[pin]
+        first: Option<S::Future>,
+        resend: Option<Resend<S, B>>,
+        later: Option<BoxFuture<'static, Outcome<Peeked<R>>>>,
+    }
+}
+
+impl<S: Service<Request<B>>, B: Replay, R> ResponseFuture<S, B, R> {
+    #[inline]
+    pub(super) fn new(first: S::Future, resend: Resend<S, B>) -> Self {
+        Self { first: Some(first), resend: Some(resend), later: None }
+    }
+}
+
+impl<S: Service<Request<B>>, B: Replay, R> fmt::Debug for ResponseFuture<S, B, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}
+
+impl<S, B, R> Future for ResponseFuture<S, B, R>
+where
+    S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>, Future: Send>,
+    S: Clone + Send + 'static,
+    B: Replay<Spare: Send> + Send + 'static,
+    R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    type Output = Result<Response<Peeked<R>>, BoxError>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        if let Some(first) = this.first.as_mut().as_pin_mut() {
+            let outcome = ready!(first.poll(cx)).map_err(Into::into);
+            this.first.set(None);
+            let cause = Cause::of(&outcome, outcome::signal(&outcome));
+            let is_plain = |resend: &Resend<S, B>| {
+                let config = &resend.shared.config;
+                !config.retries(cause) && !config.observer.has_hook()
+            };
+            if outcome.is_ok() && this.resend.as_ref().is_some_and(is_plain) {
+                return Poll::Ready(outcome.map(|response| response.map(Peeked::whole)));
+            }
+            *this.later = this.resend.take().map(|resend| resend.boxed(outcome));
+        }
+        match this.later {
+            Some(later) => later.as_mut().poll(cx),
+            None => Poll::Ready(Err("future polled after completion".into())),
+        }
+    }
+}
+
+impl<S, B, R> Resend<S, B>
+where
+    S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>, Future: Send>,
+    S: Clone + Send + 'static,
+    B: Replay<Spare: Send> + Send + 'static,
+    R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    #[cold]
+    fn boxed(mut self, first: Outcome<R>) -> BoxFuture<'static, Outcome<Peeked<R>>> {
+        Box::pin(async move {
+            let (mut outcome, attempts) = self.run(first).await;
+            if let (Ok(response), 2..) = (&mut outcome, attempts) {
+                response.extensions_mut().insert(Attempt { number: attempts, seniority: None });
+            }
+            let model = self.head.extensions.get().cloned();
+            let verdict = outcome::signal(&outcome).verdict;
+            self.emit(&Event::Finished { model, attempts, verdict });
+            outcome
+        })
+    }
+
+    /// Returns the outcome for the caller, and the number of attempts that were sent.
+    async fn run(&mut self, mut outcome: Outcome<R>) -> (Outcome<Peeked<R>>, u32) {
+        let whole = |outcome: Outcome<R>| outcome.map(|response| response.map(Peeked::whole));
+        if outcome::rejection(&outcome).is_some() {
+            return (whole(outcome), 0);
+        }
+        let shared = Arc::clone(&self.shared);
+        let config = &shared.config;
+        let repeatable = config.is_repeatable(&self.head, self.key_is_ours);
+        let send_by = SendBy::of(&self.head.extensions);
+        let mut history = History::new(config, repeatable, send_by, Instant::now());
+        loop {
+            let attempt = history.attempts;
+            let (failed, notes) = outcome::take_notes(outcome);
+            let cause = Cause::of(&failed, outcome::signal(&failed));
+            self.emit(&Event::Attempt { attempt, cause });
+
+            let plan = history.plan(config, cause, notes, shared.draw(), Instant::now());
+            let Some((plan, body)) = plan.and_then(|plan| Some((plan, B::replay(&self.spare)?)))
+            else {
+                return (whole(failed), attempt);
+            };
+            self.emit(&Event::Retry { attempt, delay: plan.delay, cause });
+
+            let due = Instant::now() + plan.delay;
+            let time_left = history.give_up - Instant::now();
+            let last = keep(failed, plan.delay.max(MIN_KEEPING_TIME).min(time_left)).await;
+            sleep_until(due).await;
+            match self.send(plan, body, history.give_up).await {
+                Some(next) if outcome::rejection(&next).is_none() => outcome = next,
+                _ => return (last, attempt),
+            }
+            history.attempts = plan.attempt.number;
+        }
+    }
+
+    /// Makes the planned attempt. `None` means that time ran out.
+    async fn send(&mut self, plan: Plan, body: B, give_up: Instant) -> Option<Outcome<R>> {
+        let mut request = Request::from_parts(self.head.clone(), body);
+        request.extensions_mut().insert(plan.attempt);
+        request.extensions_mut().insert(SendBy(give_up));
+        let deadline = request.extensions().get().copied();
+
+        if plan.draws_on_budget {
+            timeout_at(give_up, self.shared.withdraw()).await.ok()?;
+        }
+        // A clone, so that whatever it reserves is released with it.
+        let ready = self.inner.clone().ready_oneshot();
+        let response = match timeout_at(give_up, ready).await.ok()?.map_err(Into::into) {
+            Ok(mut inner) => inner.call(request),
+            Err(error) => return Some(Err(error)),
+        };
+        let outcome = match deadline {
+            Some(Deadline(at)) => timeout_at(at, response).await.ok()?,
+            None => response.await,
+        };
+        Some(outcome.map_err(Into::into))
+    }
+
+    fn emit(&self, event: &Event) {
+        self.shared.config.observer.emit(event, &Subject::new(&self.head.headers, 1));
+    }
+}
+
+/// A bounded copy of a failed response, which holds no connection and no permit.
+async fn keep<R>(failed: Outcome<R>, time: Duration) -> Outcome<Peeked<R>>
+where
+    R: http_body::Body<Data = Bytes, Error: Into<BoxError>>,
+{
+    let (head, body) = failed?.into_parts();
+    Ok(Response::from_parts(head, Peek::new(body, KEPT_BYTES, time).await.detach()))
+}
+
+impl Shared {
+    fn draw(&self) -> f64 {
+        self.state.rng.lock().f64()
+    }
+
+    /// Waits, in order, until the budget has a retry.
+    async fn withdraw(&self) {
+        let Some(budget) = self.config.budget else { return };
+        let mut balance = self.state.balance.lock().await;
+        let requests = || self.state.requests.load(Ordering::Relaxed);
+        while let Err(wait) = balance.withdraw(budget, requests(), Instant::now()) {
+            sleep(wait.clamp(Duration::from_millis(1), BUDGET_RECHECK)).await;
+        }
+    }
+}

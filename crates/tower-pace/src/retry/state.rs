@@ -1,0 +1,163 @@
+//! Decides whether and when one request is sent again.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use http::{HeaderName, StatusCode, request::Parts};
+use tokio::time::Instant;
+
+use super::{Backoff, Budget};
+use crate::{
+    event::{Cause, Observer},
+    marks::{Attempt, Repeatable},
+    outcome::Notes,
+    signal::{Delivery, Verdict},
+    time::{DEFAULT_CAP, DEFAULT_PATIENCE, after},
+};
+
+pub(super) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+
+#[derive(Clone)]
+pub(super) struct RepeatableIf(pub(super) Arc<dyn Fn(&Parts) -> bool + Send + Sync>);
+
+impl fmt::Debug for RepeatableIf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("RepeatableIf")
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Config {
+    pub(super) max_attempts: u32,
+    pub(super) backoff: Backoff,
+    pub(super) budget: Option<Budget>,
+    pub(super) cap: Duration,
+    pub(super) patience: Duration,
+    pub(super) max_replay_bytes: usize,
+    /// `None` leaves it to the verdict.
+    pub(super) statuses: Option<Vec<StatusCode>>,
+    pub(super) transport_errors: bool,
+    pub(super) repeatable: Option<RepeatableIf>,
+    pub(super) adds_idempotency_key: bool,
+    pub(super) observer: Observer,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            max_attempts: 5,
+            backoff: Backoff::default(),
+            budget: Some(Budget::default()),
+            cap: DEFAULT_CAP,
+            patience: DEFAULT_PATIENCE,
+            max_replay_bytes: 32 << 20,
+            statuses: None,
+            transport_errors: true,
+            repeatable: None,
+            adds_idempotency_key: false,
+            observer: Observer::default(),
+        }
+    }
+}
+
+impl Config {
+    /// Whether the outcome is of a kind that is retried.
+    #[inline]
+    pub(super) fn retries(&self, cause: Cause) -> bool {
+        let verdict = cause.signal.verdict;
+        let may_pass = matches!(verdict, Verdict::Throttled | Verdict::Transient);
+        match (cause.status, &self.statuses) {
+            (None, _) => may_pass && self.transport_errors,
+            // A failure inside a 200 has no status of its own to choose by.
+            (Some(status), Some(chosen)) if !status.is_success() => {
+                chosen.contains(&status) && verdict != Verdict::QuotaExhausted
+            }
+            (Some(_), _) => may_pass,
+        }
+    }
+
+    /// Whether the request may be repeated when its outcome is unknown.
+    pub(super) fn is_repeatable(&self, request: &Parts, key_is_ours: bool) -> bool {
+        if let Some(&Repeatable(marked)) = request.extensions.get() {
+            return marked;
+        }
+        request.method.is_idempotent()
+            || (!key_is_ours && request.headers.get(IDEMPOTENCY_KEY).is_some_and(|k| !k.is_empty()))
+            || self.repeatable.as_ref().is_some_and(|test| test.0(request))
+    }
+}
+
+/// The history of one request, from its first failure.
+#[derive(Debug)]
+pub(super) struct History {
+    pub(super) attempts: u32,
+    faults: u32,
+    throttles: u32,
+    first_failure: Instant,
+    /// No attempt begins after this.
+    pub(super) give_up: Instant,
+    repeatable: bool,
+}
+
+/// The next attempt.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Plan {
+    pub(super) delay: Duration,
+    pub(super) draws_on_budget: bool,
+    pub(super) attempt: Attempt,
+}
+
+impl History {
+    pub(super) fn new(
+        config: &Config,
+        repeatable: bool,
+        send_by: Option<Instant>,
+        now: Instant,
+    ) -> Self {
+        let patience = after(now, config.patience);
+        let give_up = send_by.map_or(patience, |at| at.min(patience));
+        Self { attempts: 1, faults: 0, throttles: 0, first_failure: now, give_up, repeatable }
+    }
+
+    /// Plans the attempt after a failure, or gives up. `draw` is in `0..1`.
+    pub(super) fn plan(
+        &mut self,
+        config: &Config,
+        cause: Cause,
+        notes: Notes,
+        draw: f64,
+        now: Instant,
+    ) -> Option<Plan> {
+        let signal = cause.signal;
+        if !config.retries(cause) || (signal.delivery == Delivery::Unknown && !self.repeatable) {
+            return None;
+        }
+        let is_fault = signal.verdict != Verdict::Throttled && !notes.probe;
+        let count = if is_fault { &mut self.faults } else { &mut self.throttles };
+        let earlier = std::mem::replace(count, count.saturating_add(1));
+        if self.faults >= config.max_attempts {
+            return None;
+        }
+
+        let backoff = &config.backoff;
+        let wait = signal.wait.unwrap_or_default();
+        let longest = config.cap.min(self.give_up - now);
+        let delay = if !is_fault && (notes.paced || notes.probe) {
+            wait
+        } else if wait.is_zero() {
+            backoff.delay(earlier, draw)
+        } else {
+            // Where a crowd is given the same short wait over and over, only backing off thins it.
+            let thinning = earlier.checked_sub(1).filter(|_| !is_fault);
+            let thinning = thinning.map_or(Duration::ZERO, |n| backoff.delay(n, draw));
+            (wait + backoff.scatter(wait, draw)).max(thinning).min(longest).max(wait)
+        };
+        // A failed probe goes to the back of the line, or one poisoned request would be every probe.
+        let seniority = (!notes.probe).then_some(self.first_failure);
+        let attempt = Attempt { number: self.attempts.saturating_add(1), seniority };
+        (delay <= longest && now < self.give_up).then_some(Plan {
+            delay,
+            draws_on_budget: is_fault,
+            attempt,
+        })
+    }
+}
