@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used)]
 
+#[cfg(feature = "llm")]
+mod describe;
 mod dialects;
 mod errors;
 mod inspect;
