@@ -164,6 +164,12 @@ impl Observer {
         self.0.is_some()
     }
 
+    /// All the hooks as one, to hand on to another layer.
+    #[cfg(feature = "client")]
+    pub(crate) fn hook(&self) -> Option<impl Fn(&Event) + Clone + Send + Sync + use<>> {
+        self.0.clone().map(|hook| move |event: &Event| hook(event))
+    }
+
     pub(crate) fn emit(&self, event: &Event, subject: &Subject) {
         log(event, subject);
         if let Some(hook) = &self.0 {

@@ -4,6 +4,8 @@
 pub mod batch;
 pub mod body;
 pub mod breaker;
+#[cfg(feature = "client")]
+pub mod client;
 pub mod concurrency;
 pub mod deadline;
 pub mod event;
@@ -27,6 +29,8 @@ mod time;
 
 pub use body::Body;
 pub use breaker::CircuitBreakerLayer;
+#[cfg(feature = "client")]
+pub use client::Client;
 pub use concurrency::ConcurrencyLimitLayer;
 pub use deadline::{DeadlineLayer, TimeoutLayer};
 pub use idle::Idle;

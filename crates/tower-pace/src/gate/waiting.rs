@@ -30,6 +30,9 @@ pub(crate) struct Waiting<P: Policy, S, B> {
     alarm: Alarm,
 }
 
+/// The inner service's future and the request's pass, or why it was not sent.
+type Sent<P, F> = Result<(F, Pass<P>), BoxError>;
+
 enum Turn<T> {
     Go(T),
     Wait(Option<Instant>),
@@ -53,10 +56,7 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
     /// Waits for the head of the line, the policy and the inner service, then sends.
     ///
     /// Nothing is spent until all three agree within one poll.
-    pub(super) fn poll_send(
-        &mut self,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<(S::Future, Pass<P>), BoxError>>
+    pub(super) fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<Sent<P, S::Future>>
     where
         S: Service<Request<B>, Error: Into<BoxError>> + Clone,
     {

@@ -22,8 +22,6 @@ const MAX_RATE: f64 = 1e8;
 pub(super) struct Pace {
     /// The measured rate.
     pub(super) rate: f64,
-    /// The requests that it was measured over.
-    pub(super) evidence: f64,
     /// What the server takes at once after a rest.
     pub(super) burst: f64,
     pub(super) bucket: Bucket,
@@ -44,7 +42,7 @@ impl Pace {
         let dip = (0.5 / (evidence + 1.0)).clamp(DIP, 0.3);
         let mut bucket = Bucket::full(capacity(burst, rate), rate * (1.0 - dip));
         bucket.set(0.0, empty_at);
-        Self { rate, evidence, burst, bucket, dip, cycle, pushed: 0.0 }
+        Self { rate, burst, bucket, dip, cycle, pushed: 0.0 }
     }
 
     /// Whether the refusal that ends this cycle came well before it was due.

@@ -1,0 +1,335 @@
+//! Assembles the client from the public layers.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::future::{Either, FutureExt, ready};
+use http::{Request, Response};
+use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn, util::BoxCloneSyncService};
+use tower_http::{
+    decompression::DecompressionLayer,
+    request_id::{MakeRequestUuid, SetRequestIdLayer},
+};
+
+use super::{
+    BuildError, Client, Inner, Layers, Stack,
+    shutdown::{self, Sending, Shutdown},
+    transport::{Proxy, Transport},
+};
+use crate::{
+    Body, BoxError, CircuitBreakerLayer, ConcurrencyLimitLayer, DeadlineLayer, InspectLayer,
+    PerKeyLayer, RateLimitLayer, RetryAfterLayer, RetryLayer, TimeoutLayer,
+    event::{Event, Observer},
+    llm::{self, DescribeLayer},
+    per_key::Upstream,
+    rate_limit::Rate,
+};
+
+/// A reasoning model can think for many minutes before its first byte.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// A JSON answer up to this size is read whole, so that a cut in the middle of it can be retried.
+const COLLECTED_ANSWER: usize = 16 << 20;
+
+type Adjust = dyn Fn(&Upstream, Layers) -> Layers + Send + Sync;
+
+/// The settings of a [`Client`]. None is needed.
+pub struct Builder {
+    transport: Transport,
+    retry: RetryLayer,
+    inspect: InspectLayer,
+    rate_limit: RateLimitLayer,
+    max_concurrency: usize,
+    patience: Option<Duration>,
+    deadline: Option<Duration>,
+    attempt_timeout: Duration,
+    idle_timeout: Duration,
+    adjust: Option<Box<Adjust>>,
+    observer: Observer,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self {
+            transport: Transport::default(),
+            retry: RetryLayer::new().repeatable(llm::is_generation),
+            inspect: InspectLayer::new().collect_json(COLLECTED_ANSWER),
+            rate_limit: RateLimitLayer::adaptive(),
+            max_concurrency: usize::MAX,
+            patience: None,
+            deadline: None,
+            attempt_timeout: ATTEMPT_TIMEOUT,
+            idle_timeout: ATTEMPT_TIMEOUT,
+            adjust: None,
+            observer: Observer::default(),
+        }
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("transport", &self.transport).finish_non_exhaustive()
+    }
+}
+
+/// Pacing and retries.
+impl Builder {
+    /// Declares a limit on requests. It covers all models together.
+    ///
+    /// For a limit on each model, add it in [`per_upstream`](Self::per_upstream).
+    #[must_use]
+    pub fn requests(mut self, rate: Rate) -> Self {
+        self.rate_limit = self.rate_limit.requests(rate);
+        self
+    }
+
+    /// Declares a limit on tokens. It covers all models together.
+    #[must_use]
+    pub fn tokens(mut self, rate: Rate) -> Self {
+        self.rate_limit = self.rate_limit.tokens(rate);
+        self
+    }
+
+    /// Keeps at most this many requests in flight to each upstream.
+    #[must_use]
+    pub fn max_concurrency(mut self, max: usize) -> Self {
+        self.max_concurrency = max;
+        self
+    }
+
+    /// Waits out throttles and outages for this long, in one wait or in many. By default that is
+    /// 10 minutes, and no single wait is over 120 s.
+    #[must_use]
+    pub fn patience(mut self, patience: Duration) -> Self {
+        self.patience = Some(patience);
+        self
+    }
+
+    /// Bounds each request, from the call to the end of its body. By default time in the queue
+    /// is not bounded, so that a long backlog loses nothing.
+    #[must_use]
+    pub fn deadline(mut self, total: Duration) -> Self {
+        self.deadline = Some(total);
+        self
+    }
+
+    /// Bounds one attempt's wait for a response. The default is 10 minutes.
+    #[must_use]
+    pub fn attempt_timeout(mut self, timeout: Duration) -> Self {
+        self.attempt_timeout = timeout;
+        self
+    }
+
+    /// Bounds any silence in a streamed response. The default is 10 minutes.
+    #[must_use]
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.idle_timeout = timeout;
+        self
+    }
+
+    /// Changes the retry layer, which starts with generation and embedding calls repeatable.
+    #[must_use]
+    pub fn retry(mut self, change: impl FnOnce(RetryLayer) -> RetryLayer) -> Self {
+        self.retry = change(self.retry);
+        self
+    }
+
+    /// Like [`retry`](Self::retry), for a change that can fail.
+    pub fn try_retry<E>(
+        mut self,
+        change: impl FnOnce(RetryLayer) -> Result<RetryLayer, E>,
+    ) -> Result<Self, E> {
+        self.retry = change(self.retry)?;
+        Ok(self)
+    }
+
+    /// Changes how responses are read, for instance to add a classifier.
+    #[must_use]
+    pub fn inspect(mut self, change: impl FnOnce(InspectLayer) -> InspectLayer) -> Self {
+        self.inspect = change(self.inspect);
+        self
+    }
+
+    /// Changes the layers of each new upstream: a host, a credential and a model.
+    #[must_use]
+    pub fn per_upstream(
+        mut self,
+        adjust: impl Fn(&Upstream, Layers) -> Layers + Send + Sync + 'static,
+    ) -> Self {
+        self.adjust = Some(Box::new(adjust));
+        self
+    }
+
+    /// Calls `hook` for the events of every layer.
+    #[must_use]
+    pub fn on_event(mut self, hook: impl Fn(&Event) + Send + Sync + 'static) -> Self {
+        self.observer.add(hook);
+        self
+    }
+}
+
+/// Connections.
+impl Builder {
+    /// Bounds DNS, TCP, proxy and TLS set-up together. The default is 10 s.
+    #[must_use]
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.transport.connect_timeout = timeout;
+        self
+    }
+
+    /// Closes connections that have been idle for this long. The default is 50 s.
+    #[must_use]
+    pub fn pool_idle_timeout(mut self, timeout: Duration) -> Self {
+        self.transport.pool_idle_timeout = timeout;
+        self
+    }
+
+    /// Keeps at most this many idle connections to each host. By default all are kept.
+    #[must_use]
+    pub fn pool_max_idle_per_host(mut self, max: usize) -> Self {
+        self.transport.pool_max_idle = max;
+        self
+    }
+
+    /// Speaks HTTP/2 without asking, also in the clear. By default TLS negotiates the version.
+    #[must_use]
+    pub fn http2_only(mut self) -> Self {
+        self.transport.http2_only = true;
+        self
+    }
+
+    /// Trusts the certificates in `pem` as well as the system's roots.
+    #[must_use]
+    pub fn root_certificate(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.transport.extra_roots.push(pem.into());
+        self
+    }
+
+    /// Tunnels HTTPS through this proxy, except to the hosts in `except`, which is written as
+    /// `NO_PROXY` is. By default `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY` decide.
+    #[must_use]
+    pub fn proxy(mut self, url: impl Into<String>, except: impl Into<String>) -> Self {
+        self.transport.proxy = Proxy::Given { url: url.into(), except: except.into() };
+        self
+    }
+
+    /// Uses no proxy, whatever the environment says.
+    #[must_use]
+    pub fn no_proxy(mut self) -> Self {
+        self.transport.proxy = Proxy::None;
+        self
+    }
+}
+
+impl Builder {
+    /// The client, over hyper and rustls.
+    pub fn build(self) -> Result<Client, BuildError> {
+        let hyper = self.transport.build()?;
+        self.build_over(DecompressionLayer::new().layer(hyper))
+    }
+
+    /// The client, over another transport, such as a simulated provider. The settings for
+    /// connections do not apply.
+    pub fn build_over<S, R>(self, transport: S) -> Result<Client, BuildError>
+    where
+        S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>, Future: Send>,
+        S: Clone + Send + Sync + 'static,
+        R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
+        self.assemble(boxed(transport))
+    }
+
+    fn assemble(self, transport: Stack) -> Result<Client, BuildError> {
+        let shutdown = Arc::new(Shutdown::default());
+        let attempt = ServiceBuilder::new()
+            .layer(TimeoutLayer::new(self.attempt_timeout).idle(self.idle_timeout))
+            .layer(self.inspect)
+            .service(transport);
+        let stopped = shutdown.stopped.clone();
+        let attempt = service_fn(move |request: Request<Body>| {
+            if stopped.is_cancelled() {
+                return Either::Left(ready(Err(shutdown::refusal())));
+            }
+            let sending = Sending::new(&request);
+            Either::Right(attempt.clone().oneshot(request).inspect(move |_| drop(sending)))
+        });
+        // Shared, since every layer above clones it for every request.
+        let attempt = Arc::new(attempt);
+        let attempt = service_fn(move |request| attempt.as_ref().clone().oneshot(request));
+
+        let mut retry = self.retry;
+        if let Some(patience) = self.patience {
+            retry = retry.patience(patience).cap(patience);
+        }
+        if let Some(hook) = self.observer.hook() {
+            retry = retry.on_event(hook);
+        }
+        let upstreams = PerKeyLayer::new(
+            Factory {
+                rate_limit: self.rate_limit,
+                max_concurrency: ConcurrencyLimitLayer::try_new(self.max_concurrency)
+                    .map(|_| self.max_concurrency)?,
+                patience: self.patience,
+                adjust: self.adjust,
+                observer: self.observer,
+            }
+            .into_fn(),
+        );
+        let stack = ServiceBuilder::new()
+            .layer(DeadlineLayer::new(self.deadline))
+            .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
+            .layer(retry)
+            .layer(DescribeLayer::new())
+            .layer(upstreams.clone())
+            .service(attempt);
+        Ok(Client { inner: Arc::new(Inner { stack: boxed(stack), upstreams, shutdown }) })
+    }
+}
+
+/// Makes the layers of each new upstream.
+struct Factory {
+    rate_limit: RateLimitLayer,
+    max_concurrency: usize,
+    patience: Option<Duration>,
+    adjust: Option<Box<Adjust>>,
+    observer: Observer,
+}
+
+impl Factory {
+    fn into_fn(self) -> impl Fn(&Upstream) -> Layers + Send + Sync {
+        move |upstream| {
+            let concurrency = ConcurrencyLimitLayer::adaptive();
+            let mut layers = Layers {
+                rate_limit: self.rate_limit.fork(),
+                breaker: CircuitBreakerLayer::new(),
+                retry_after: RetryAfterLayer::new(),
+                concurrency: concurrency
+                    .clone()
+                    .at_most(self.max_concurrency)
+                    .unwrap_or(concurrency),
+            };
+            if let Some(patience) = self.patience {
+                layers.rate_limit = layers.rate_limit.cap(patience);
+                layers.breaker = layers.breaker.patience(patience);
+                layers.retry_after = layers.retry_after.cap(patience);
+            }
+            if let Some(adjust) = &self.adjust {
+                layers = adjust(upstream, layers);
+            }
+            match self.observer.hook() {
+                Some(hook) => layers.on_event(hook),
+                None => layers,
+            }
+        }
+    }
+}
+
+fn boxed<S, R>(service: S) -> Stack
+where
+    S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>, Future: Send>,
+    S: Clone + Send + Sync + 'static,
+    R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    let service = service.map_err(Into::into);
+    BoxCloneSyncService::new(service.map_response(|response| response.map(Body::new)))
+}

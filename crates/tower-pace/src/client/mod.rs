@@ -1,0 +1,154 @@
+//! The ready-made stack over hyper and rustls.
+
+mod builder;
+mod connector;
+mod error;
+mod layers;
+mod shutdown;
+mod transport;
+
+use std::{
+    fmt,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use futures_core::future::BoxFuture;
+use http::{Request, Response, header::CONTENT_TYPE};
+use http_body::Body as _;
+use http_body_util::BodyExt;
+use tower::{Service, ServiceExt, util::BoxCloneSyncService};
+
+use self::shutdown::Shutdown;
+pub use self::{
+    builder::Builder,
+    error::{BuildError, Error},
+    layers::Layers,
+};
+use crate::{Body, BoxError, PerKeyLayer, body::Replay, per_key::Upstream};
+
+/// A JSON request up to this size is read before it is sent, to find its model and its cost.
+const COLLECTED_REQUEST: u64 = 64 << 20;
+
+type Stack = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>;
+
+/// An HTTPS client that gets every request through, as fast as the quota allows.
+///
+/// It retries, learns the limits of each host, credential and model, obeys the server's waits and
+/// rides out outages, with no configuration. It is a Tower service too, and always ready. Clones
+/// share their connections and all that has been learned, so make one and clone it.
+///
+/// ```no_run
+/// # async fn run() -> Result<(), tower_pace::BoxError> {
+/// let client = tower_pace::Client::new()?;
+/// let request = http::Request::get("https://api.github.com/zen")
+///     .header("user-agent", "example")
+///     .body(tower_pace::Body::empty())?;
+///
+/// let response = client.send(request).await?;
+/// println!("{:?}", response.into_body().bytes().await?);
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Client {
+    inner: Arc<Inner>,
+}
+
+struct Inner {
+    stack: Stack,
+    upstreams: PerKeyLayer<Upstream, Layers>,
+    shutdown: Arc<Shutdown>,
+}
+
+/// The response future of [`Client`].
+pub type ResponseFuture = BoxFuture<'static, Result<Response<Body>, Error>>;
+
+impl Client {
+    /// A client with the default settings.
+    pub fn new() -> Result<Self, BuildError> {
+        Self::builder().build()
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Sends a request. If every attempt fails, this is the last response or error.
+    pub fn send<B>(&self, request: Request<B>) -> ResponseFuture
+    where
+        B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
+        let (inner, request) = (Arc::clone(&self.inner), request.map(Body::new));
+        let requests = &inner.shutdown.requests;
+        let accepted = Some(requests.token()).filter(|_| !requests.is_closed());
+        Box::pin(async move {
+            let accepted = accepted.ok_or_else(shutdown::refusal)?;
+            let request = collect_json(request).await?;
+            let send = |request| inner.stack.clone().oneshot(request);
+            let response = inner.shutdown.unless_stopped(request, send).await?;
+            Ok(response.map(|body| {
+                Body::new(body.map_err(move |error| {
+                    // The closure lives as long as the body, and keeps the request counted.
+                    let _ = &accepted;
+                    error
+                }))
+            }))
+        })
+    }
+
+    /// The upstreams that the client has talked to, with their layers, which show what has been
+    /// learned and why requests wait.
+    pub fn upstreams(&self) -> Vec<(Upstream, Layers)> {
+        self.inner.upstreams.entries()
+    }
+
+    /// Refuses new requests, and returns when those already accepted have finished and their
+    /// responses have been read or dropped.
+    pub async fn shutdown(&self) {
+        self.inner.shutdown.requests.close();
+        self.inner.shutdown.requests.wait().await;
+    }
+
+    /// Sends nothing more. Attempts on the wire finish; requests that wait, and new ones, are
+    /// refused with [`Reason::ShuttingDown`](crate::Reason::ShuttingDown).
+    pub fn stop_sending(&self) {
+        self.inner.shutdown.requests.close();
+        self.inner.shutdown.stopped.cancel();
+    }
+}
+
+async fn collect_json(request: Request<Body>) -> Result<Request<Body>, BoxError> {
+    let content_type = request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+    let is_json = content_type.is_some_and(|value| value.contains("json"));
+    let is_small = request.body().size_hint().exact().is_some_and(|size| size <= COLLECTED_REQUEST);
+    if !is_json || !is_small || request.body().as_bytes().is_some() {
+        return Ok(request);
+    }
+    let (head, body) = request.into_parts();
+    Ok(Request::from_parts(head, body.bytes().await?.into()))
+}
+
+impl<B> Service<Request<B>> for Client
+where
+    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<Body>;
+    type Error = Error;
+    type Future = ResponseFuture;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> ResponseFuture {
+        self.send(request)
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
+}
