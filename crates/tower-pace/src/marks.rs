@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use http::Extensions;
 use tokio::time::Instant;
 
-use crate::time::earliest;
+use crate::{signal::Quotas, time::earliest};
 
 /// Request extension: the tokens that a request is expected to take.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -103,3 +103,8 @@ impl Attempt {
         extensions.get::<Self>().map_or(1, |attempt| attempt.number)
     }
 }
+
+/// Response extension: what a server's own rate limiter had left when it responded. See
+/// [`RateLimitLayer::advertise`](crate::RateLimitLayer::advertise).
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Advertised(pub Quotas);

@@ -2,6 +2,8 @@
 
 use std::{error::Error, fmt, time::Duration};
 
+use crate::signal::Quota;
+
 /// Why a layer refused a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -71,12 +73,22 @@ impl fmt::Display for Reason {
 pub struct Rejected {
     reason: Reason,
     retry_after: Option<Duration>,
+    quota: Option<Quota>,
 }
 
 impl Rejected {
     /// A refusal for `reason`, with the time to come back if it is known.
     pub const fn new(reason: Reason, retry_after: Option<Duration>) -> Self {
-        Self { reason, retry_after }
+        Self { reason, retry_after, quota: None }
+    }
+
+    pub(crate) const fn with_quota(self, quota: Option<Quota>) -> Self {
+        Self { quota, ..self }
+    }
+
+    /// The state of the tightest declared limit on requests, if a rate limiter with one refused.
+    pub const fn quota(&self) -> Option<&Quota> {
+        self.quota.as_ref()
     }
 
     /// Finds a refusal in `error` or among its sources.

@@ -61,6 +61,11 @@ pub(crate) trait Policy {
     /// Whether a fresh policy would let no more through than this one.
     fn is_idle(&mut self, now: &Now) -> bool;
 
+    /// What a refused caller may be told about the limit.
+    fn quota(&mut self, _: &Now) -> Option<crate::signal::Quota> {
+        None
+    }
+
     /// The next event to report.
     fn take_event(&mut self) -> Option<Event>;
 }

@@ -211,9 +211,10 @@ impl<P: Policy> Pass<P> {
 
 impl<P: Policy> Gate<P> {
     pub(super) fn reject(&self, rejected: Rejected) -> BoxError {
-        let observer = self.read(|state, _| state.settings.observer.clone());
+        let (observer, quota) =
+            self.read(|state, now| (state.settings.observer.clone(), state.policy.quota(now)));
         observer.emit(&Event::Rejected(rejected.reason()), &Subject::default());
-        Box::new(rejected)
+        Box::new(rejected.with_quota(quota))
     }
 }
 

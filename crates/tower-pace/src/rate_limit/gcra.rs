@@ -8,6 +8,7 @@ use std::sync::{
     Arc,
     atomic::{AtomicU64, Ordering::Relaxed},
 };
+use std::time::Duration;
 
 use governor::{
     Quota, RateLimiter,
@@ -86,8 +87,9 @@ impl Gcra {
         self.times.0.committed.store(self.times.0.proposed.load(Relaxed), Relaxed);
     }
 
-    pub(super) fn is_full(&self, now: Instant) -> bool {
-        let committed = u128::from(self.times.0.committed.load(Relaxed));
-        self.start.is_none_or(|start| (now - start).as_nanos() >= committed)
+    /// How long until the whole burst is back.
+    pub(super) fn time_to_full(&self, now: Instant) -> Duration {
+        let committed = Duration::from_nanos(self.times.0.committed.load(Relaxed));
+        self.start.map_or(Duration::ZERO, |start| committed.saturating_sub(now - start))
     }
 }

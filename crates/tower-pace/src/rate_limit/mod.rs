@@ -36,8 +36,8 @@ use self::{
 use crate::{
     Reason, Rejected,
     event::Event,
-    gate::{Gate, Pass, Settings, gated_service},
-    marks::Settlement,
+    gate::{Gate, Pass, Policy, Settings, gated_service},
+    marks::{Advertised, Settlement},
     outcome::{self, Outcome},
     setting::literal,
     signal::{Delivery, Quotas, Resource, Signal, Verdict},
@@ -172,6 +172,13 @@ impl RateLimitLayer {
         self.configure(|limiter| limiter.cap = cap)
     }
 
+    /// Marks each response as [`Advertised`] with what the tightest declared limit on requests
+    /// has left, so that a server can tell its clients.
+    #[must_use]
+    pub fn advertise(self) -> Self {
+        self.configure(|limiter| limiter.advertises = true)
+    }
+
     /// Calls `hook` for each wait, refusal, settlement and learned limit.
     #[must_use]
     pub fn on_event(self, hook: impl Fn(&Event) + Send + Sync + 'static) -> Self {
@@ -204,6 +211,11 @@ gated_service!(RateLimitLayer => RateLimit, Limiter, finish, R);
 
 #[inline]
 fn finish<R>(mut outcome: Outcome<R>, mut pass: Pass<Limiter>) -> Outcome<R> {
+    if let (Ok(response), Some(Ticket { is_advertised: true, .. })) = (&mut outcome, pass.ticket())
+    {
+        let quota = pass.gate().read(|state, now| state.policy.quota(now));
+        response.extensions_mut().insert(Advertised(quota.into_iter().collect()));
+    }
     let Some(&ticket) = pass.ticket().filter(|t| t.is_watched() || t.cost.is_some()) else {
         pass.discard();
         return outcome;

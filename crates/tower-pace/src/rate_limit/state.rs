@@ -16,6 +16,7 @@ use crate::{
     event::Event,
     gate::{Demand, Hold, Policy},
     marks::{Cost, Usage},
+    signal::Quota,
     time::{DEFAULT_CAP, Now},
 };
 
@@ -26,6 +27,7 @@ pub(super) struct Limiter {
     pub(super) learner: Option<Box<Learner>>,
     pub(super) charging: Option<Charging>,
     pub(super) cap: Duration,
+    pub(super) advertises: bool,
     pub(super) estimator: Estimator,
     /// What holds the head, until when, and since when it has been held.
     pub(super) waiting: Option<(Wait, Instant, Instant)>,
@@ -40,6 +42,7 @@ pub(super) struct Ticket {
     /// What the declared limits on tokens were charged.
     charged: f64,
     learned: Option<learner::Sent>,
+    pub(super) is_advertised: bool,
 }
 
 impl Ticket {
@@ -56,6 +59,7 @@ impl Limiter {
             learner: None,
             charging: None,
             cap: DEFAULT_CAP,
+            advertises: false,
             estimator: Estimator::default(),
             waiting: None,
             settled: None,
@@ -70,6 +74,7 @@ impl Limiter {
             learner,
             charging: self.charging,
             cap: self.cap,
+            advertises: self.advertises,
             ..Self::new()
         }
     }
@@ -186,7 +191,13 @@ impl Policy for Limiter {
         self.waiting = None;
         let learner = self.learner.as_mut();
         let learned = learner.map(|learner| learner.spend(demand.cost, &self.estimator, now.get()));
-        Ok(Ticket { at: now.get(), cost: demand.cost, charged, learned })
+        Ok(Ticket {
+            at: now.get(),
+            cost: demand.cost,
+            charged,
+            learned,
+            is_advertised: self.advertises,
+        })
     }
 
     fn abandon(&mut self, ticket: Ticket, now: &Now) {
@@ -206,6 +217,10 @@ impl Policy for Limiter {
                 let is_full = |limit: &super::Learned| limit.available >= limit.burst * 0.99;
                 learner.in_flight == 0 && learner.learned(now.get()).iter().all(is_full)
             })
+    }
+
+    fn quota(&mut self, now: &Now) -> Option<Quota> {
+        self.declared.as_ref()?.lock().tightest(now.get())
     }
 
     #[inline]
