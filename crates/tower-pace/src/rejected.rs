@@ -2,7 +2,7 @@
 
 use std::{error::Error, fmt, time::Duration};
 
-use crate::signal::Quota;
+use crate::signal::{Quota, Refill, Reset, Resource};
 
 /// Why a layer refused a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -73,22 +73,47 @@ impl fmt::Display for Reason {
 pub struct Rejected {
     reason: Reason,
     retry_after: Option<Duration>,
-    quota: Option<Quota>,
+    bucket: Option<Bucket>,
+}
+
+/// A declared limit's [`Quota`], in less space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Bucket {
+    pub(crate) size: u32,
+    pub(crate) left: u32,
+    pub(crate) time_to_full: Duration,
+    pub(crate) time_from_empty: Duration,
+}
+
+impl From<Bucket> for Quota {
+    fn from(bucket: Bucket) -> Self {
+        Self {
+            limit: Some(bucket.size.into()),
+            remaining: Some(bucket.left.into()),
+            reset: Some(Reset {
+                after: bucket.time_to_full,
+                at: None,
+                step: Duration::from_nanos(1),
+            }),
+            window: Some(bucket.time_from_empty),
+            ..Self::new(Resource::Requests, Refill::Continuous)
+        }
+    }
 }
 
 impl Rejected {
     /// A refusal for `reason`, with the time to come back if it is known.
     pub const fn new(reason: Reason, retry_after: Option<Duration>) -> Self {
-        Self { reason, retry_after, quota: None }
+        Self { reason, retry_after, bucket: None }
     }
 
-    pub(crate) const fn with_quota(self, quota: Option<Quota>) -> Self {
-        Self { quota, ..self }
+    pub(crate) const fn with_bucket(self, bucket: Option<Bucket>) -> Self {
+        Self { bucket, ..self }
     }
 
     /// The state of the tightest declared limit on requests, if a rate limiter with one refused.
-    pub const fn quota(&self) -> Option<&Quota> {
-        self.quota.as_ref()
+    pub fn quota(&self) -> Option<Quota> {
+        self.bucket.map(Quota::from)
     }
 
     /// Finds a refusal in `error` or among its sources.

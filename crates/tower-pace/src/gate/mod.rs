@@ -62,7 +62,7 @@ pub(crate) trait Policy {
     fn is_idle(&mut self, now: &Now) -> bool;
 
     /// What a refused caller may be told about the limit.
-    fn quota(&mut self, _: &Now) -> Option<crate::signal::Quota> {
+    fn bucket(&mut self, _: &Now) -> Option<crate::rejected::Bucket> {
         None
     }
 

@@ -211,10 +211,10 @@ impl<P: Policy> Pass<P> {
 
 impl<P: Policy> Gate<P> {
     pub(super) fn reject(&self, rejected: Rejected) -> BoxError {
-        let (observer, quota) =
-            self.read(|state, now| (state.settings.observer.clone(), state.policy.quota(now)));
+        let (observer, bucket) =
+            self.read(|state, now| (state.settings.observer.clone(), state.policy.bucket(now)));
         observer.emit(&Event::Rejected(rejected.reason()), &Subject::default());
-        Box::new(rejected.with_quota(quota))
+        Box::new(rejected.with_bucket(bucket))
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Rate, bucket::Bucket, gcra::Gcra, log::Log};
-use crate::signal::{Quota, Refill, Reset, Resource};
+use crate::{rejected, signal::Resource};
 
 /// How long after its time a claim lapses, in case its request was dropped or is held elsewhere.
 const CLAIM_GRACE: Duration = Duration::from_millis(20);
@@ -115,8 +115,8 @@ impl Declared {
     }
 
     /// The limit on requests that has the fewest left, as a bucket the size of its burst.
-    pub(super) fn tightest(&mut self, now: Instant) -> Option<Quota> {
-        let quotas = self.limits.iter_mut().filter_map(|limit| {
+    pub(super) fn tightest(&mut self, now: Instant) -> Option<rejected::Bucket> {
+        let buckets = self.limits.iter_mut().filter_map(|limit| {
             let Meter::Requests(gcra) = &limit.meter else { return None };
             let (burst, interval) = (limit.rate.burst_or_default().get(), limit.rate.interval());
             let after = gcra.time_to_full(now);
@@ -124,15 +124,15 @@ impl Declared {
             let spent = limit.window.as_mut().map(|log| log.spent(now));
             let in_window =
                 spent.map_or(f64::MAX, |spent| f64::from(limit.rate.count.get()) - spent);
-            Some(Quota {
-                limit: Some(burst.into()),
-                remaining: Some(in_bucket.min(in_window) as u64),
-                reset: Some(Reset { after, at: None, step: Duration::from_nanos(1) }),
-                window: Some(interval * burst),
-                ..Quota::new(Resource::Requests, Refill::Continuous)
+            let left = in_bucket.min(in_window) as u32;
+            Some(rejected::Bucket {
+                size: burst,
+                left,
+                time_to_full: after,
+                time_from_empty: interval * burst,
             })
         });
-        quotas.min_by_key(|quota| quota.remaining)
+        buckets.min_by_key(|bucket| bucket.left)
     }
 
     pub(super) fn is_refilled(&mut self, now: Instant) -> bool {

@@ -213,7 +213,7 @@ gated_service!(RateLimitLayer => RateLimit, Limiter, finish, R);
 fn finish<R>(mut outcome: Outcome<R>, mut pass: Pass<Limiter>) -> Outcome<R> {
     if let (Ok(response), Some(Ticket { is_advertised: true, .. })) = (&mut outcome, pass.ticket())
     {
-        let quota = pass.gate().read(|state, now| state.policy.quota(now));
+        let quota = pass.gate().read(|state, now| state.policy.bucket(now)).map(Into::into);
         response.extensions_mut().insert(Advertised(quota.into_iter().collect()));
     }
     let Some(&ticket) = pass.ticket().filter(|t| t.is_watched() || t.cost.is_some()) else {

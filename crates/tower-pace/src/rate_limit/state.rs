@@ -16,7 +16,7 @@ use crate::{
     event::Event,
     gate::{Demand, Hold, Policy},
     marks::{Cost, Usage},
-    signal::Quota,
+    rejected::Bucket,
     time::{DEFAULT_CAP, Now},
 };
 
@@ -219,7 +219,7 @@ impl Policy for Limiter {
             })
     }
 
-    fn quota(&mut self, now: &Now) -> Option<Quota> {
+    fn bucket(&mut self, now: &Now) -> Option<Bucket> {
         self.declared.as_ref()?.lock().tightest(now.get())
     }
 
