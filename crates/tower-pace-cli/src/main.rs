@@ -1,3 +1,41 @@
-//! The `pace` command.
+//! `pace`: runs batches of LLM requests as fast as the quota allows, and loses none.
 
-fn main() {}
+mod batch;
+mod terminal;
+mod waiting;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Runs batches of LLM requests as fast as the quota allows, and loses none.
+#[derive(Parser)]
+#[command(name = "pace", version)]
+enum Command {
+    /// Sends a file of requests and saves the answers. Run it again to resume.
+    Batch(Box<batch::Args>),
+}
+
+/// The exit statuses, which scripts rely on.
+#[derive(Clone, Copy, Debug)]
+enum Exit {
+    Done = 0,
+    SomeFailed = 1,
+    /// clap exits with the same.
+    BadUsage = 2,
+    KeyOrCredit = 3,
+    Interrupted = 130,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Batch(args) => batch::run(&args).await,
+    };
+    let exit = outcome.unwrap_or_else(|error| {
+        terminal::say(format_args!("error: {error:#}"));
+        Exit::BadUsage
+    });
+    // Returning would wait for the runtime's blocking tasks, such as a stuck DNS lookup.
+    std::process::exit(exit as i32)
+}

@@ -1,0 +1,30 @@
+//! Builds the client that a batch is sent through.
+
+use std::{sync::Arc, time::Duration};
+
+use tower_pace::{Client, rate_limit::Rate};
+
+use super::{args::Pacing, attempts::Attempts};
+
+/// For faults only: throttles and outages use up time, not attempts.
+const MAX_ATTEMPTS: u32 = 10;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+pub(super) fn build(pacing: &Pacing, attempts: Arc<Attempts>) -> anyhow::Result<Client> {
+    let timeout = pacing.timeout.unwrap_or(DEFAULT_TIMEOUT.min(pacing.deadline));
+    // The client's own `deadline` would count time in the queue, and lose what a slow quota delays.
+    let mut builder = Client::builder()
+        .patience(pacing.deadline)
+        .attempt_timeout(timeout)
+        .idle_timeout(timeout)
+        .try_retry(|retry| retry.max_attempts(MAX_ATTEMPTS))?
+        .on_event(move |event| attempts.count(event));
+    if let Some(rpm) = pacing.rpm {
+        builder = builder.requests(Rate::per_minute(rpm.get())?);
+    }
+    if let Some(tpm) = pacing.tpm {
+        builder = builder.tokens(Rate::per_minute(tpm.get())?);
+    }
+    Ok(builder.build()?)
+}

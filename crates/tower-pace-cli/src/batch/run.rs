@@ -1,0 +1,147 @@
+//! The sending of a batch: results go to the output, and a few of them stop the run.
+
+use std::{
+    cell::{OnceCell, RefCell},
+    convert::Infallible,
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::{FutureExt, StreamExt, stream};
+use tokio::time::{MissedTickBehavior, interval, sleep};
+use tower::service_fn;
+use tower_pace::{Client, batch::Batch, signal::Verdict};
+
+use super::{
+    attempts::Attempts,
+    output::Output,
+    progress::{self, Progress},
+    send::{Prepared, Sent, send},
+    stop::{Interrupts, Stop},
+    summary::Tally,
+    target::Target,
+};
+use crate::{terminal::harmless, waiting};
+
+/// A power cut costs the answers of about this long.
+const SYNC_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Enough to show a mistake that every line shares.
+const FAILURES_SHOWN: u64 = 5;
+
+pub(super) struct Run<'a> {
+    pub(super) client: Client,
+    pub(super) attempts: Arc<Attempts>,
+    pub(super) target: &'a Target,
+    pub(super) concurrency: usize,
+    pub(super) interrupts: Interrupts,
+}
+
+impl Run<'_> {
+    /// Returns why it ended early, if it did.
+    pub(super) async fn send_all(
+        mut self,
+        jobs: impl Iterator<Item = anyhow::Result<Prepared>>,
+        output: &mut Output,
+        tally: &mut Tally,
+    ) -> Option<Stop> {
+        let (client, target) = (&self.client, self.target);
+        let stopped = OnceCell::new();
+        let stop = |reason| {
+            client.stop_sending();
+            stopped.get_or_init(|| reason);
+        };
+        let jobs = jobs
+            .take_while(|_| stopped.get().is_none())
+            .map_while(|job| job.map_err(|error| stop(Stop::BadInput(error))).ok());
+        let sender = service_fn(|job| send(client, &target.secrets, job).map(Ok::<_, Infallible>));
+        let results = Batch::new(sender).concurrency(self.concurrency).run(stream::iter(jobs));
+
+        let mut progress = Progress::new(tally);
+        let (counts, sync) = (RefCell::new(tally), output.syncer());
+        let notes = progress.notes();
+
+        // A result is written before its place goes to the next request, so that a kill repeats no
+        // more requests than the concurrency.
+        let save = async {
+            let mut results = pin!(results);
+            while let Some((_, Ok(sent))) = results.next().await {
+                let Some(sent) = sent else { continue };
+                if let Some(reason) = reason_to_stop(&sent, target) {
+                    stop(reason);
+                    continue;
+                }
+                // Once sending has stopped, a request that would have been retried has not failed.
+                let may_pass = matches!(sent.verdict, Verdict::Throttled | Verdict::Transient);
+                if may_pass && stopped.get().is_some() {
+                    continue;
+                }
+                output.append(&sent.record)?;
+                let mut tally = counts.borrow_mut();
+                tally.add(&sent);
+                if let Some(error) = sent.record.error.filter(|_| tally.failed <= FAILURES_SHOWN) {
+                    let (id, message) = (harmless(&sent.record.id), harmless(&error.message));
+                    notes.say(format_args!("\"{id}\" failed: {message}"));
+                }
+            }
+            Ok(())
+        };
+        let show = async {
+            let mut ticks = interval(progress::TICK);
+            ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+            loop {
+                ticks.tick().await;
+                let wait = match stopped.get() {
+                    Some(_) => Some("answers in flight".into()),
+                    None => waiting::reason(client),
+                };
+                progress.show(&counts.borrow(), self.attempts.retries(), wait);
+            }
+        };
+        let interrupted_twice = async {
+            self.interrupts.next().await;
+            stop(Stop::Interrupted);
+            notes.say("Stopping: saving the answers in flight. Interrupt again to quit at once.");
+            self.interrupts.next().await;
+        };
+        let unreachable = async {
+            let cause = self.attempts.never_answered(target.origin()).await;
+            stop(unreachable(target, &cause));
+            std::future::pending().await
+        };
+
+        let saved = tokio::select! {
+            saved = save => saved.and_then(|()| sync()),
+            () = interrupted_twice => Ok(()),
+            failed = keep_synced(sync.clone()) => failed,
+            never = show => never,
+            never = unreachable => never,
+        };
+        saved.err().map(Stop::CannotSave).or(stopped.into_inner())
+    }
+}
+
+/// A failure that every other request would meet as well.
+fn reason_to_stop(sent: &Sent, target: &Target) -> Option<Stop> {
+    let said = &sent.record.error.as_ref()?.message;
+    match sent.verdict {
+        Verdict::RouteRefused if sent.record.response.is_none() => Some(unreachable(target, said)),
+        Verdict::RouteRefused => Some(Stop::KeyRefused(said.clone())),
+        Verdict::QuotaExhausted => Some(Stop::CreditSpent(said.clone())),
+        _ => None,
+    }
+}
+
+fn unreachable(target: &Target, cause: &str) -> Stop {
+    Stop::Unreachable(format!("no answer from {}: {cause}", target.origin()))
+}
+
+async fn keep_synced(
+    sync: impl Fn() -> anyhow::Result<()> + Clone + Send + 'static,
+) -> anyhow::Result<()> {
+    loop {
+        sleep(SYNC_INTERVAL).await;
+        tokio::task::spawn_blocking(sync.clone()).await??;
+    }
+}

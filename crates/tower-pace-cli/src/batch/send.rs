@@ -1,0 +1,122 @@
+//! Sends one request and judges what comes back.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response, StatusCode};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde::de::IgnoredAny;
+use tokio::time::Instant;
+use tower_pace::{
+    Body, Client, Reason, client,
+    signal::{ErrorBody, Signal, Verdict},
+};
+
+use super::{
+    record::{Failure, Record, Reply},
+    secrets::Secrets,
+};
+
+const LARGEST_ANSWER: usize = 64 << 20;
+
+/// Of a body that is no error in any known shape, this much serves as the message.
+const QUOTED_BYTES: usize = 200;
+
+/// OpenAI's, Anthropic's, Azure's and Bedrock's.
+const REQUEST_ID: [&str; 4] = ["x-request-id", "request-id", "apim-request-id", "x-amzn-requestid"];
+
+pub(super) struct Prepared {
+    pub(super) id: String,
+    pub(super) fingerprint: u64,
+    pub(super) request: Request<Body>,
+}
+
+pub(super) struct Sent {
+    pub(super) record: Record,
+    pub(super) verdict: Verdict,
+    pub(super) latency: Duration,
+}
+
+/// `None` if the client stopped sending while the request waited.
+pub(super) async fn send(client: &Client, secrets: &Secrets, job: Prepared) -> Option<Sent> {
+    let Prepared { id, fingerprint, request } = job;
+    let start = Instant::now();
+    let (verdict, response, error) = match client.send(request).await {
+        Ok(response) => {
+            let verdict = Signal::of_response(&response).verdict;
+            let (reply, failure) = read(response, verdict, secrets).await;
+            (verdict, Some(reply), failure)
+        }
+        Err(error) => (error.signal().verdict, None, Some(unanswered(&error, secrets)?)),
+    };
+    let record = Record { id, fingerprint, response, error };
+    Some(Sent { record, verdict, latency: start.elapsed() })
+}
+
+fn unanswered(error: &client::Error, secrets: &Secrets) -> Option<Failure> {
+    let code = match error.rejected().map(|rejected| rejected.reason()) {
+        Some(Reason::ShuttingDown) => return None,
+        Some(reason) => reason.as_str(),
+        None if error.timed_out().is_some() => "timeout",
+        None => "connection_error",
+    };
+    Some(Failure { code: code.into(), message: secrets.mask_text(error.to_string()) })
+}
+
+async fn read(
+    response: Response<Body>,
+    verdict: Verdict,
+    secrets: &Secrets,
+) -> (Reply, Option<Failure>) {
+    let (head, body) = response.into_parts();
+    let (status, request_id) = (head.status, secrets.mask_text(request_id(&head.headers)));
+    let mut reply = Reply { status, request_id, body: Bytes::new(), is_json: false };
+    let body = match Limited::new(body, LARGEST_ANSWER).collect().await {
+        Ok(body) => body.to_bytes(),
+        Err(error) if error.is::<LengthLimitError>() => {
+            let message = format!("the answer is over {} MiB", LARGEST_ANSWER >> 20);
+            return (reply, Some(Failure { code: "response_too_large".into(), message }));
+        }
+        Err(error) => {
+            let message = secrets.mask_text(format!("the answer was cut short: {error}"));
+            return (reply, Some(Failure { code: "incomplete_response".into(), message }));
+        }
+    };
+
+    reply.body = secrets.mask_answer(body);
+    reply.is_json = is_json(&reply.body);
+    // A 200 that is not JSON is a login page or the like, and saved as an answer it would stay.
+    let is_answer = reply.is_json || status == StatusCode::NO_CONTENT;
+    if verdict == Verdict::Success && status.is_success() && is_answer {
+        return (reply, None);
+    }
+    reply.body = secrets.mask_error(reply.body);
+    reply.is_json = is_json(&reply.body);
+    let failure = describe(&reply);
+    (reply, Some(failure))
+}
+
+fn is_json(body: &[u8]) -> bool {
+    str::from_utf8(body).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok())
+}
+
+fn request_id(headers: &HeaderMap) -> String {
+    REQUEST_ID.iter().find_map(|name| headers.get(*name)?.to_str().ok()).unwrap_or_default().into()
+}
+
+fn describe(reply: &Reply) -> Failure {
+    let ErrorBody { code, kind, message, .. } = ErrorBody::parse(&reply.body).unwrap_or_default();
+    let start = String::from_utf8_lossy(&reply.body[..reply.body.len().min(QUOTED_BYTES)]);
+    let (our_code, what) = if reply.status.is_success() && !reply.is_json {
+        ("invalid_response".into(), "the answer is not JSON".into())
+    } else {
+        (format!("http_{}", reply.status.as_str()), reply.status.to_string())
+    };
+    Failure {
+        code: code.or(kind).unwrap_or(our_code),
+        message: message.unwrap_or_else(|| match start.trim() {
+            "" => what,
+            start => format!("{what}: {start}"),
+        }),
+    }
+}

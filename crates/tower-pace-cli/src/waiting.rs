@@ -1,0 +1,29 @@
+//! Why a client's requests wait, in words.
+
+use std::time::Duration;
+
+use tower_pace::{Client, breaker::BreakerState, client::Layers, rate_limit::Wait};
+
+/// Such as "token limit, 3 s". With several upstreams, it is the longest wait.
+pub(crate) fn reason(client: &Client) -> Option<String> {
+    let waits = client.upstreams().into_iter().filter_map(|(_, layers)| wait(&layers));
+    let (reason, left) = waits.max_by_key(|&(_, left)| left)?;
+    Some(match left.unwrap_or_default().as_secs_f64().round() as u64 {
+        0 => reason,
+        seconds => format!("{reason}, {seconds} s"),
+    })
+}
+
+fn wait(layers: &Layers) -> Option<(String, Option<Duration>)> {
+    let breaker = layers.breaker.handle();
+    if breaker.state() != BreakerState::Closed {
+        return Some(("provider is down".into(), breaker.cool_down_left()));
+    }
+    if let Some(left) = layers.retry_after.paused_for() {
+        return Some(("provider asked to wait".into(), Some(left)));
+    }
+    Some(match layers.rate_limit.handle().waiting()? {
+        (Wait::InnerService, left) => ("concurrency limit".into(), left),
+        (wait, left) => (wait.to_string(), left),
+    })
+}
