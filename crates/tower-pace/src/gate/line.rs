@@ -87,11 +87,15 @@ impl Line {
 pub(super) struct Watchers {
     wakers: BTreeMap<u64, Waker>,
     arrivals: u64,
-    /// The first time at which one of them wakes by itself.
+    /// All of them will have woken by themselves by this time. `None` if some never will.
     alarm: Option<Instant>,
 }
 
 impl Watchers {
+    pub(super) fn len(&self) -> usize {
+        self.wakers.len()
+    }
+
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.wakers.is_empty()
@@ -103,14 +107,15 @@ impl Watchers {
             self.arrivals
         });
         self.wakers.insert(id, waker.clone());
-        self.alarm = if self.wakers.len() == 1 { alarm } else { earliest(self.alarm, alarm) };
+        let latest = self.alarm.zip(alarm).map(|(others, own)| others.max(own));
+        self.alarm = if self.wakers.len() == 1 { alarm } else { latest };
     }
 
     pub(super) fn remove(&mut self, id: u64) {
         self.wakers.remove(&id);
     }
 
-    /// Whether a hold that ends at `end` would end before any watcher looks again.
+    /// Whether a hold that ends at `end` would end before some watcher looks again.
     pub(super) fn would_oversleep(&self, end: Option<Instant>) -> bool {
         earliest(self.alarm, end) != self.alarm
     }

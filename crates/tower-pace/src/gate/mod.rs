@@ -58,6 +58,11 @@ pub(crate) trait Policy {
         None
     }
 
+    /// When a held head must ask again, since its hold may end early without this gate hearing.
+    fn next_look(&self, _: &Now) -> Option<Instant> {
+        None
+    }
+
     /// Whether a fresh policy would let no more through than this one.
     fn is_idle(&mut self, now: &Now) -> bool;
 
@@ -160,6 +165,10 @@ impl<P: Policy> State<P> {
     /// Whether it is the policy, and not the inner service, that holds the head of the line.
     pub(crate) fn holds_head(&self) -> bool {
         self.head_hold.is_some()
+    }
+
+    fn is_full(&self) -> bool {
+        self.line.len() + self.watchers.len() >= self.settings.max_queue
     }
 
     fn refuses(&self, hold: Hold) -> bool {
@@ -287,7 +296,7 @@ impl<P: Policy> Gate<P> {
 pub(crate) struct Pass<P: Policy> {
     gate: Arc<Gate<P>>,
     ticket: Option<P::Ticket>,
-    subject: Option<Box<Subject>>,
+    subject: Option<Subject>,
 }
 
 impl<P: Policy> Pass<P> {
@@ -306,9 +315,8 @@ impl<P: Policy> Pass<P> {
         resolve: impl FnOnce(&mut P, P::Ticket, &Now) -> T,
     ) -> T {
         let Some(ticket) = self.ticket.take() else { return T::default() };
-        self.gate.update_for(self.subject.as_deref(), |state, now| {
-            resolve(&mut state.policy, ticket, now)
-        })
+        self.gate
+            .update_for(self.subject.as_ref(), |state, now| resolve(&mut state.policy, ticket, now))
     }
 
     /// Exchanges the ticket for another, or for none.

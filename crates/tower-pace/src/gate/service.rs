@@ -111,7 +111,10 @@ impl<P: Policy, S> Gated<P, S> {
                     self.watch = None;
                     return Poll::Ready(Ok(()));
                 }
-                Advice::Call => return Poll::Ready(Ok(())),
+                Advice::Call => {
+                    self.inner_is_ready = false;
+                    return Poll::Ready(Ok(()));
+                }
                 Advice::Wait(until) => {
                     // The inner service may have reserved something for us, or be about to.
                     self.inner = self.inner.clone();
@@ -134,22 +137,27 @@ impl<P: Policy, S> Gated<P, S> {
         {
             return GatedFuture::Failed { error: Some(error) };
         }
+        let subject = subject::<P, B>(&request);
         if std::mem::take(&mut self.inner_is_ready)
-            && let Some(ticket) = self.admit_at_once(&request)
+            && let Some(ticket) = self.admit_at_once(&request, subject.as_ref())
         {
-            let pass = Some(Pass::new(&self.gate, ticket, &request));
+            let pass = Some(Pass::new(&self.gate, ticket, subject));
             return GatedFuture::Sent { future: self.inner.call(request), pass };
         }
         self.queue(request)
     }
 
     #[inline]
-    fn admit_at_once<B>(&self, request: &Request<B>) -> Option<P::Ticket> {
+    fn admit_at_once<B>(
+        &self,
+        request: &Request<B>,
+        subject: Option<&Subject>,
+    ) -> Option<P::Ticket> {
         if let Some(ticket) = P::free_ticket().filter(|_| self.gate.is_clear()) {
             return Some(ticket);
         }
         let demand = Demand::of(request.extensions(), 0);
-        self.gate.transact(None, |state, now| {
+        self.gate.transact(subject, |state, now| {
             state.line.is_empty().then(|| state.admit(&demand, now).ok()).flatten()
         })
     }
@@ -189,7 +197,8 @@ impl<P: Policy> Watch<P> {
             // A caller that others overtake gets a place in line, where it cannot be overtaken.
             let overtaken = *self.admissions.get_or_insert(state.admissions) != state.admissions;
             let give_up = state.settings.max_wait.map(|wait| after(self.since, wait));
-            if overtaken || give_up.is_some_and(|at| at <= now.get()) {
+            let finds_it_full = self.id.is_none() && state.is_full();
+            if overtaken || finds_it_full || give_up.is_some_and(|at| at <= now.get()) {
                 return Advice::Call;
             }
             let until = hold.and_then(super::Hold::time);
@@ -199,12 +208,16 @@ impl<P: Policy> Watch<P> {
     }
 }
 
+/// The request's name in the policy's events, if anyone will read it.
+#[inline]
+pub(super) fn subject<P: Policy, B>(request: &Request<B>) -> Option<Subject> {
+    (P::NAMES_REQUESTS && event::is_logged())
+        .then(|| Subject::new(request.headers(), Attempt::number(request.extensions())))
+}
+
 impl<P: Policy> Pass<P> {
     #[inline]
-    pub(super) fn new<B>(gate: &Arc<Gate<P>>, ticket: P::Ticket, request: &Request<B>) -> Self {
-        let subject = (P::NAMES_REQUESTS && event::is_logged()).then(|| {
-            Box::new(Subject::new(request.headers(), Attempt::number(request.extensions())))
-        });
+    pub(super) fn new(gate: &Arc<Gate<P>>, ticket: P::Ticket, subject: Option<Subject>) -> Self {
         Self { gate: Arc::clone(gate), ticket: Some(ticket), subject }
     }
 }

@@ -9,7 +9,7 @@ use http::Request;
 use tokio::time::Instant;
 use tower::Service;
 
-use super::{Demand, Gate, Hold, Pass, Policy, State, line::Place};
+use super::{Demand, Gate, Hold, Pass, Policy, State, line::Place, service::subject};
 use crate::{
     BoxError, Reason, Rejected,
     event::{Event, Subject},
@@ -61,9 +61,10 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
         S: Service<Request<B>, Error: Into<BoxError>> + Clone,
     {
         let place = self.join(cx.waker()).map_err(|full| self.gate.reject(full))?;
+        let subject = self.request.as_ref().and_then(subject::<P, B>);
         loop {
             let turn = match self
-                .take_turn(place, cx, |state, demand, now| state.policy.check(demand, now))
+                .take_turn(place, None, cx, |state, demand, now| state.policy.check(demand, now))
             {
                 Turn::Go(()) => {
                     self.inner_is_polled = true;
@@ -71,7 +72,7 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
                         ready!(self.alarm.poll(self.give_up, cx));
                         Turn::Refuse(Rejected::new(Reason::NotReady, None))
                     } else {
-                        self.take_turn(place, cx, State::admit)
+                        self.take_turn(place, subject.as_ref(), cx, State::admit)
                     }
                 }
                 Turn::Wait(until) => Turn::Wait(until),
@@ -80,7 +81,7 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
             match turn {
                 Turn::Go(ticket) => {
                     let request = self.request.take().ok_or("future polled after completion")?;
-                    let pass = Pass::new(&self.gate, ticket, &request);
+                    let pass = Pass::new(&self.gate, ticket, subject);
                     return Poll::Ready(Ok((self.inner.call(request), pass)));
                 }
                 Turn::Refuse(rejected) => return Poll::Ready(Err(self.gate.reject(rejected))),
@@ -107,7 +108,7 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
             if let Some(hold) = hold.filter(|hold| state.refuses(*hold)) {
                 return Err(hold.rejection(now));
             }
-            if state.line.len() >= state.settings.max_queue {
+            if state.is_full() {
                 let wait = hold.and_then(|hold| hold.rejection(now).retry_after());
                 return Err(Rejected::new(Reason::QueueFull, wait));
             }
@@ -130,10 +131,11 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
     fn take_turn<T>(
         &self,
         place: Place,
+        subject: Option<&Subject>,
         cx: &Context<'_>,
         ask: impl FnOnce(&mut State<P>, &Demand, &Now) -> Result<T, Hold>,
     ) -> Turn<T> {
-        self.gate.transact(None, |state, now| {
+        self.gate.transact(subject, |state, now| {
             state.line.refresh(place, cx.waker());
             let is_late = || self.give_up.is_some_and(|at| at <= now.get());
             if !state.line.is_head(place) {
@@ -153,7 +155,7 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
                     if is_hopeless || is_late() || state.refuses(hold) {
                         Turn::Refuse(hold.rejection(now))
                     } else {
-                        Turn::Wait(hold.time())
+                        Turn::Wait(earliest(hold.time(), state.policy.next_look(now)))
                     }
                 }
             }
