@@ -188,6 +188,11 @@ impl Breaker {
 }
 
 impl Config {
+    /// Without traffic an open breaker never closes, so an outage that nobody probes expires.
+    fn has_forgotten(&self, open_until: Instant, now: Instant) -> bool {
+        now - open_until > self.max_cool_down
+    }
+
     /// When the next probe may go, or `None` if it may go now.
     fn next_probe(
         &self,
@@ -235,7 +240,10 @@ impl Policy for Breaker {
     #[inline]
     fn admit(&mut self, demand: &Demand, now: &Now) -> Result<Ticket, Hold> {
         self.check(demand, now)?;
-        if let Phase::Open { outage, .. } = self.phase {
+        if let Phase::Open { mut outage, until } = self.phase {
+            if self.config.has_forgotten(until, now.get()) {
+                outage.since = now.get();
+            }
             self.enter(Phase::HalfOpen { outage, probes: VecDeque::new() }, None, None);
         }
         let call = self.calls;
@@ -259,11 +267,9 @@ impl Policy for Breaker {
     }
 
     fn is_idle(&mut self, now: &Now) -> bool {
-        // Without traffic an open breaker never closes, so an outage that nobody probes expires.
-        let forgotten = |at: Instant| now.get() - at > self.config.max_cool_down;
         match &self.phase {
             Phase::Closed => true,
-            Phase::Open { until, .. } => forgotten(*until),
+            Phase::Open { until, .. } => self.config.has_forgotten(*until, now.get()),
             Phase::HalfOpen { probes, .. } => probes.is_empty(),
             Phase::ForcedOpen | Phase::ForcedClosed => false,
         }
