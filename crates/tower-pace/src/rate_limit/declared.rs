@@ -10,10 +10,15 @@ use crate::{rejected, signal::Resource};
 /// How long after its time a claim lapses, in case its request was dropped or is held elsewhere.
 const CLAIM_GRACE: Duration = Duration::from_millis(20);
 
+/// Forks cannot wake each other. So a head that waits for shared tokens looks this often, to find
+/// what another fork gave back and to show that its claim is still wanted.
+pub(super) const SHARED_LOOK: Duration = Duration::from_millis(100);
+
 #[derive(Debug, Default)]
 pub(super) struct Declared {
     limits: Vec<Limit>,
     claim: Option<Claim>,
+    last_spent: Option<Instant>,
 }
 
 /// Where several queues share the limits, the head that has waited longest claims the next turn.
@@ -22,6 +27,16 @@ pub(super) struct Declared {
 struct Claim {
     waiting_since: Instant,
     due: Instant,
+    resource: Resource,
+    lapses: Instant,
+}
+
+impl Claim {
+    #[cold]
+    fn new(waiting_since: Instant, (due, resource): (Instant, Resource), now: Instant) -> Self {
+        let next_look = if resource == Resource::Tokens { due.min(now + SHARED_LOOK) } else { due };
+        Self { waiting_since, due, resource, lapses: next_look + CLAIM_GRACE }
+    }
 }
 
 #[derive(Debug)]
@@ -52,11 +67,13 @@ impl Declared {
     }
 
     /// Whether a request of `tokens` fits every limit now.
+    ///
+    /// Only the head of a queue has a `waiting_since`, and only it may claim a turn.
     #[inline]
     pub(super) fn check(
         &mut self,
         tokens: f64,
-        waiting_since: Instant,
+        waiting_since: Option<Instant>,
         now: Instant,
     ) -> Result<(), (Instant, Resource)> {
         let mut latest = None;
@@ -69,12 +86,13 @@ impl Declared {
             let in_window = limit.window.as_mut().and_then(|log| log.next(allowed, now));
             latest = latest.max(next.max(in_window).map(|at| (at, resource)));
         }
-        let is_senior = |claim: &Claim| claim.waiting_since < waiting_since;
-        if let Some(claim) = self.claim.filter(|c| is_senior(c) && now < c.due + CLAIM_GRACE) {
-            let resource = latest.map_or(Resource::Requests, |(_, resource)| resource);
-            return Err((claim.due.max(now) + Duration::from_millis(1), resource));
+        let is_senior = |claim: &Claim| claim.waiting_since < waiting_since.unwrap_or(now);
+        if let Some(claim) = self.claim.filter(|c| is_senior(c) && now < c.lapses) {
+            return Err((claim.due.max(now) + Duration::from_millis(1), claim.resource));
         }
-        self.claim = latest.map(|(due, _)| Claim { waiting_since, due });
+        if let Some(since) = waiting_since {
+            self.claim = latest.map(|hold| Claim::new(since, hold, now));
+        }
         latest.map_or(Ok(()), Err)
     }
 
@@ -87,6 +105,7 @@ impl Declared {
     /// Spends what the last [`check`](Self::check) allowed.
     #[inline]
     pub(super) fn spend(&mut self, tokens: f64, now: Instant) {
+        self.last_spent = Some(now);
         for limit in &mut self.limits {
             let amount = match &mut limit.meter {
                 Meter::Requests(gcra) => {
@@ -100,6 +119,19 @@ impl Declared {
             };
             if let Some(log) = &mut limit.window {
                 log.push(amount, now);
+            }
+        }
+    }
+
+    /// Uncounts a request that was admitted at `at` and then refused by a layer below.
+    pub(super) fn take_back(&mut self, at: Instant) {
+        for limit in &mut self.limits {
+            if let Meter::Requests(gcra) = &mut limit.meter {
+                // Once a later request has gone, this one's share may have refilled already.
+                if self.last_spent == Some(at) {
+                    gcra.take_back();
+                }
+                limit.window.iter_mut().for_each(|log| log.amend(-1.0, at));
             }
         }
     }

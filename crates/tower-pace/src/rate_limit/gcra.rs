@@ -61,6 +61,7 @@ impl StateStore for Store {
 pub(super) struct Gcra {
     limiter: RateLimiter<NotKeyed, Store, Store, NoOpMiddleware<Nanos>>,
     times: Store,
+    interval: u64,
     start: Option<Instant>,
 }
 
@@ -69,7 +70,8 @@ impl Gcra {
         let quota = Quota::with_period(rate.interval()).unwrap_or(Quota::per_second(rate.count));
         let times = Store::default();
         let quota = quota.allow_burst(rate.burst_or_default());
-        Self { limiter: RateLimiter::new(quota, times.clone(), times.clone()), times, start: None }
+        let limiter = RateLimiter::new(quota, times.clone(), times.clone());
+        Self { limiter, times, interval: rate.interval().as_nanos() as u64, start: None }
     }
 
     /// When a request may pass, or `None` if it may now.
@@ -88,6 +90,12 @@ impl Gcra {
     }
 
     /// How long until the whole burst is back.
+    /// Undoes the last [`commit`](Self::commit).
+    pub(super) fn take_back(&mut self) {
+        let committed = &self.times.0.committed;
+        committed.store(committed.load(Relaxed).saturating_sub(self.interval), Relaxed);
+    }
+
     pub(super) fn time_to_full(&self, now: Instant) -> Duration {
         let committed = Duration::from_nanos(self.times.0.committed.load(Relaxed));
         self.start.map_or(Duration::ZERO, |start| committed.saturating_sub(now - start))

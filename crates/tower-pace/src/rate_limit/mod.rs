@@ -216,7 +216,9 @@ fn finish<R>(mut outcome: Outcome<R>, mut pass: Pass<Limiter>) -> Outcome<R> {
         let quota = pass.gate().read(|state, now| state.policy.bucket(now)).map(Into::into);
         response.extensions_mut().insert(Advertised(quota.into_iter().collect()));
     }
-    let Some(&ticket) = pass.ticket().filter(|t| t.is_watched() || t.cost.is_some()) else {
+    let is_unsent = outcome::rejection(&outcome).is_some();
+    let Some(&ticket) = pass.ticket().filter(|t| t.is_watched() || t.cost.is_some() || is_unsent)
+    else {
         pass.discard();
         return outcome;
     };
@@ -229,6 +231,9 @@ fn finish<R>(mut outcome: Outcome<R>, mut pass: Pass<Limiter>) -> Outcome<R> {
     let is_throttle = matches!(fate, Fate::Throttled { .. });
     let too_large = pass.resolve(|limiter, ticket, now| {
         limiter.resolve(ticket, fate, now);
+        if is_unsent {
+            limiter.take_back(ticket);
+        }
         let learner = limiter.learner.as_ref().filter(|_| is_throttle)?;
         learner.mirrors.never_fits(ticket.cost, &quotas, &limiter.estimator)
     });

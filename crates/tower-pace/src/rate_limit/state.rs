@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::{
     Wait,
     charge::{Charging, Estimator, Tokens},
-    declared::Declared,
+    declared::{Declared, SHARED_LOOK},
     learner::{self, Fate, Learner},
 };
 use crate::{
@@ -17,6 +17,7 @@ use crate::{
     gate::{Demand, Hold, Policy},
     marks::{Cost, Usage},
     rejected::Bucket,
+    signal::Resource,
     time::{DEFAULT_CAP, Now},
 };
 
@@ -122,7 +123,7 @@ impl Limiter {
             // A head that is held anyway must not claim a turn that it cannot use.
             if learned.is_none() && !(demand.is_newcomer && self.waiting.is_some()) {
                 wait = declared
-                    .check(charged, since, now.get())
+                    .check(charged, (!demand.is_newcomer).then_some(since), now.get())
                     .err()
                     .map(|(at, r)| (at, Wait::Declared(r)));
                 if spend && wait.is_none() {
@@ -160,6 +161,11 @@ impl Limiter {
         if matches!(fate, Fate::Throttled { .. } | Fate::Uncounted) {
             self.amend(ticket, 0.0, now);
         }
+    }
+
+    /// Gives back the turn of a request that a layer below refused.
+    pub(super) fn take_back(&self, ticket: Ticket) {
+        self.declared.iter().for_each(|declared| declared.lock().take_back(ticket.at));
     }
 
     pub(super) fn settle(&mut self, ticket: Ticket, usage: Usage, now: &Now) {
@@ -207,6 +213,12 @@ impl Policy for Limiter {
     #[inline]
     fn is_clear(&self) -> bool {
         false
+    }
+
+    fn next_look(&self, now: &Now) -> Option<Instant> {
+        let is_shared = Arc::strong_count(self.declared.as_ref()?) > 1;
+        let wants_tokens = matches!(self.waiting, Some((Wait::Declared(Resource::Tokens), ..)));
+        (is_shared && wants_tokens).then(|| now.get() + SHARED_LOOK)
     }
 
     fn is_idle(&mut self, now: &Now) -> bool {
