@@ -3,20 +3,23 @@
 mod timed;
 
 use std::{
+    mem,
+    pin::Pin,
     task::{Context, Poll},
     time::Duration,
 };
 
+use futures_util::future::Either;
 use http::{Request, Response};
 use tokio::time::Instant;
-use tower::{Layer, Service};
+use tower::{Layer, Service, ServiceExt, util::Oneshot};
 
 use self::timed::BodyLimit;
 pub use self::timed::{ResponseBody, ResponseFuture};
 use crate::{
     BoxError, Idle,
     marks::Deadline,
-    time::{after, earliest},
+    time::{Now, after, earliest},
 };
 
 /// A limit on time ran out. The server may have processed the request.
@@ -44,7 +47,9 @@ impl TimedOut {
 /// Bounds a whole request: queueing, every attempt and the response body.
 ///
 /// It marks the request with a [`Deadline`], or keeps an earlier one, so that the layers below
-/// give up at once on a wait that would outlast it. Put it outermost. The clock starts at `call`.
+/// give up at once on a wait that would outlast it. Put it outermost. The clock starts at `call`,
+/// so the service is always ready, and a wait for the inner service counts against the deadline.
+/// A request whose deadline has already passed is not sent.
 ///
 /// ```
 /// # use {http::{Request, Response}, std::time::Duration, tower::*};
@@ -110,32 +115,11 @@ impl TimeoutLayer {
     }
 }
 
-/// The service that [`DeadlineLayer`] and [`TimeoutLayer`] make.
-#[derive(Clone, Debug)]
-pub struct Timed<S> {
-    limit: Limit,
-    inner: S,
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Limit {
-    Request(DeadlineLayer),
-    Attempt(TimeoutLayer),
-}
-
-impl<S> Layer<S> for DeadlineLayer {
-    type Service = Timed<S>;
-
-    fn layer(&self, inner: S) -> Timed<S> {
-        Timed { limit: Limit::Request(*self), inner }
-    }
-}
-
 impl<S> Layer<S> for TimeoutLayer {
-    type Service = Timed<S>;
+    type Service = Timeout<S>;
 
-    fn layer(&self, inner: S) -> Timed<S> {
-        Timed { limit: Limit::Attempt(*self), inner }
+    fn layer(&self, inner: S) -> Timeout<S> {
+        Timeout { limits: *self, inner }
     }
 }
 
@@ -145,7 +129,14 @@ impl Idle for TimeoutLayer {
     }
 }
 
-impl<S, B, R> Service<Request<B>> for Timed<S>
+/// The service that [`TimeoutLayer`] makes.
+#[derive(Clone, Debug)]
+pub struct Timeout<S> {
+    limits: TimeoutLayer,
+    inner: S,
+}
+
+impl<S, B, R> Service<Request<B>> for Timeout<S>
 where
     S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>>,
 {
@@ -157,21 +148,67 @@ where
         self.inner.poll_ready(cx).map_err(Into::into)
     }
 
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let head_by = Some(after(Instant::now(), self.limits.response));
+        ResponseFuture::new(
+            Some(self.inner.call(request)),
+            head_by,
+            BodyLimit::Idle(self.limits.idle),
+        )
+    }
+}
+
+impl<S> Layer<S> for DeadlineLayer {
+    type Service = WithDeadline<S>;
+
+    fn layer(&self, inner: S) -> WithDeadline<S> {
+        WithDeadline { total: self.total, inner, inner_is_ready: false }
+    }
+}
+
+/// The service that [`DeadlineLayer`] makes.
+#[derive(Debug)]
+pub struct WithDeadline<S> {
+    total: Option<Duration>,
+    inner: S,
+    inner_is_ready: bool,
+}
+
+impl<S: Clone> Clone for WithDeadline<S> {
+    fn clone(&self) -> Self {
+        DeadlineLayer::new(self.total).layer(self.inner.clone())
+    }
+}
+
+impl<S, B, R> Service<Request<B>> for WithDeadline<S>
+where
+    S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>> + Clone,
+{
+    type Response = Response<ResponseBody<R>>;
+    type Error = BoxError;
+    type Future = ResponseFuture<Either<S::Future, Pin<Box<Oneshot<S, Request<B>>>>>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.inner_is_ready = self.inner.poll_ready(cx).map_err(Into::into)?.is_ready();
+        Poll::Ready(Ok(()))
+    }
+
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let from_now = |limit| after(Instant::now(), limit);
-        let (head_by, body) = match self.limit {
-            Limit::Attempt(timeout) => {
-                (Some(from_now(timeout.response)), BodyLimit::Idle(timeout.idle))
-            }
-            Limit::Request(DeadlineLayer { total }) => {
-                let own = request.extensions().get().map(|Deadline(at)| *at);
-                let deadline = earliest(own, total.map(from_now));
-                if let Some(at) = deadline {
-                    request.extensions_mut().insert(Deadline(at));
-                }
-                (deadline, BodyLimit::Until(deadline))
-            }
+        let now = Now::default();
+        let own = request.extensions().get().map(|Deadline(at)| *at);
+        let deadline = earliest(own, self.total.map(|total| after(now.get(), total)));
+        if let Some(at) = deadline {
+            request.extensions_mut().insert(Deadline(at));
+        }
+        let is_in_time = deadline.is_none_or(|at| now.get() < at);
+        let inner = if mem::take(&mut self.inner_is_ready) && is_in_time {
+            Some(Either::Left(self.inner.call(request)))
+        } else {
+            // The polled service goes with the request, and so does whatever it has reserved.
+            let fresh = self.inner.clone();
+            let polled = mem::replace(&mut self.inner, fresh);
+            is_in_time.then(|| Either::Right(Box::pin(polled.oneshot(request))))
         };
-        ResponseFuture::new(self.inner.call(request), head_by, body)
+        ResponseFuture::new(inner, deadline, BodyLimit::Until(deadline))
     }
 }

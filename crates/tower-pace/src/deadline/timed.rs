@@ -24,11 +24,12 @@ pub(super) enum BodyLimit {
 }
 
 pin_project! {
-    /// The response future of [`Timed`](super::Timed).
+    /// The response future of [`WithDeadline`](super::WithDeadline) and [`Timeout`](super::Timeout).
     #[derive(Debug)]
     pub struct ResponseFuture<F> {
+        // `None` once the time is up.
         #[pin]
-        inner: F,
+        inner: Option<F>,
         by: Option<Instant>,
         body: BodyLimit,
         alarm: Alarm,
@@ -36,7 +37,7 @@ pin_project! {
 }
 
 impl<F> ResponseFuture<F> {
-    pub(super) fn new(inner: F, by: Option<Instant>, body: BodyLimit) -> Self {
+    pub(super) fn new(inner: Option<F>, by: Option<Instant>, body: BodyLimit) -> Self {
         Self { inner, by, body, alarm: Alarm::default() }
     }
 }
@@ -49,14 +50,18 @@ where
     type Output = Result<Response<ResponseBody<R>>, BoxError>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
-        // The inner future goes first: at the deadline, the retry layer has a better answer.
-        if let Poll::Ready(outcome) = this.inner.poll(cx) {
-            let (limit, alarm) = (*this.body, Alarm::default());
-            let wrap = |inner| ResponseBody { inner, limit, silent_until: None, alarm };
-            return Poll::Ready(outcome.map(|response| response.map(wrap)).map_err(Into::into));
+        let mut this = self.project();
+        if let Some(inner) = this.inner.as_mut().as_pin_mut() {
+            // The inner future goes first: at the deadline, the retry layer has a better answer.
+            if let Poll::Ready(outcome) = inner.poll(cx) {
+                let (limit, alarm) = (*this.body, Alarm::default());
+                let wrap =
+                    |body| ResponseBody { inner: Some(body), limit, silent_until: None, alarm };
+                return Poll::Ready(outcome.map(|response| response.map(wrap)).map_err(Into::into));
+            }
+            ready!(this.alarm.poll(*this.by, cx));
+            this.inner.set(None);
         }
-        ready!(this.alarm.poll(*this.by, cx));
         Poll::Ready(Err(Box::new(match this.body {
             BodyLimit::Until(_) => TimedOut::Deadline,
             BodyLimit::Idle(_) => TimedOut::Attempt,
@@ -68,8 +73,9 @@ pin_project! {
     /// A body that ends in [`TimedOut`] if it keeps its reader waiting past the limit.
     #[derive(Debug)]
     pub struct ResponseBody<B> {
+        // Dropped when the time is up, and with it any connection or permit.
         #[pin]
-        inner: B,
+        inner: Option<B>,
         limit: BodyLimit,
         silent_until: Option<Instant>,
         alarm: Alarm,
@@ -84,8 +90,10 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<B::Data>, BoxError>>> {
-        let this = self.project();
-        if let Poll::Ready(frame) = this.inner.poll_frame(cx).map_err(Into::into) {
+        let mut this = self.project();
+        if let Some(inner) = this.inner.as_mut().as_pin_mut()
+            && let Poll::Ready(frame) = inner.poll_frame(cx).map_err(Into::into)
+        {
             *this.silent_until = None;
             return Poll::Ready(frame);
         }
@@ -97,14 +105,15 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
             }
         };
         ready!(this.alarm.poll(until, cx));
+        this.inner.set(None);
         Poll::Ready(Some(Err(Box::new(timed_out))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.inner.is_end_stream()
+        self.inner.as_ref().is_some_and(Body::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.inner.size_hint()
+        self.inner.as_ref().map(Body::size_hint).unwrap_or_default()
     }
 }
