@@ -162,7 +162,9 @@ where
         let mut request = Request::from_parts(self.head.clone(), body);
         request.extensions_mut().insert(plan.attempt);
         request.extensions_mut().insert(SendBy(give_up));
-        let deadline = request.extensions().get().copied();
+        // The earlier refusal would tell the caller that a request which may have run did not.
+        let may_report_last = self.shared.config.is_repeatable(&self.head, self.key_is_ours);
+        let deadline = request.extensions().get().copied().filter(|_| may_report_last);
 
         if plan.draws_on_budget {
             timeout_at(give_up, self.shared.withdraw()).await.ok()?;
