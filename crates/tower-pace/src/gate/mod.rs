@@ -220,6 +220,15 @@ impl<P: Policy> Gate<P> {
         self.clear.load(Ordering::Acquire)
     }
 
+    /// Whether a request could pass now. Takes the lock only if the gate is not clear.
+    #[inline]
+    fn is_open(&self) -> bool {
+        self.is_clear()
+            || self.read(|state, now| {
+                state.line.is_empty() && state.policy.check(&Demand::default(), now).is_ok()
+            })
+    }
+
     /// Reads the state.
     pub(crate) fn read<T>(&self, read: impl FnOnce(&mut State<P>, &Now) -> T) -> T {
         read(&mut self.state.lock(), &Now::default())

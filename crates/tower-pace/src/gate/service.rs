@@ -78,7 +78,7 @@ impl<P: Policy, S> Gated<P, S> {
         if !P::ADVISES {
             return Poll::Ready(Ok(()));
         }
-        if self.gate.is_clear() && self.poll_inner(cx)?.is_ready() {
+        if self.gate.is_open() && self.poll_inner(cx)?.is_ready() {
             self.watch = None;
             return Poll::Ready(Ok(()));
         }
