@@ -1,6 +1,7 @@
 //! `pace`: runs batches of LLM requests as fast as the quota allows, and loses none.
 
 mod batch;
+mod demo;
 mod terminal;
 mod waiting;
 
@@ -14,6 +15,8 @@ use clap::Parser;
 enum Command {
     /// Sends a file of requests and saves the answers. Run it again to resume.
     Batch(Box<batch::Args>),
+    /// Races plain retry against tower-pace on a simulated provider. Needs no key or network.
+    Demo(demo::Args),
 }
 
 /// The exit statuses, which scripts rely on.
@@ -31,6 +34,7 @@ enum Exit {
 async fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Batch(args) => batch::run(&args).await,
+        Command::Demo(args) => demo::run(&args).await,
     };
     let exit = outcome.unwrap_or_else(|error| {
         terminal::say(format_args!("error: {error:#}"));
