@@ -1,0 +1,13 @@
+//! `pace`, run as users run it, against servers on loopback.
+
+#![allow(clippy::unwrap_used)]
+
+mod demo;
+mod failures;
+mod harness;
+mod input;
+mod provider;
+mod resume;
+mod server;
+mod stopping;
+mod summary;
