@@ -3,6 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use http::Extensions;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{signal::Quotas, time::earliest};
@@ -85,6 +86,33 @@ impl SendBy {
     /// The last moment at which a request with these extensions may be sent.
     pub(crate) fn of(extensions: &Extensions) -> Option<Instant> {
         earliest(extensions.get().map(|Self(at)| *at), extensions.get().map(|Deadline(at)| *at))
+    }
+}
+
+/// Extension that the route layer puts on a request and its response: the route that it took.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct RouteName(pub Arc<str>);
+
+/// Request extension through which a queue tells the route layer that the request is still in it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct QueueReport(Arc<Mutex<Option<Held>>>);
+
+/// A request has not been sent yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Held {
+    /// When its turn is expected, if the queue knows.
+    pub(crate) until: Option<Instant>,
+}
+
+impl QueueReport {
+    /// Called in each poll that leaves the request waiting.
+    pub(crate) fn hold(&self, until: Option<Instant>) {
+        *self.0.lock() = Some(Held { until });
+    }
+
+    /// What the latest poll reported. `None` means that the request has left the queues.
+    pub(crate) fn take(&self) -> Option<Held> {
+        self.0.lock().take()
     }
 }
 

@@ -13,7 +13,7 @@ use super::{Demand, Gate, Hold, Pass, Policy, State, line::Place, service::subje
 use crate::{
     BoxError, Reason, Rejected,
     event::{Event, Subject},
-    marks::SendBy,
+    marks::{QueueReport, SendBy},
     time::{Alarm, Now, after, earliest},
 };
 
@@ -69,7 +69,7 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
                 Turn::Go(()) => {
                     self.inner_is_polled = true;
                     if self.inner.poll_ready(cx).map_err(Into::into)?.is_pending() {
-                        ready!(self.alarm.poll(self.give_up, cx));
+                        ready!(self.poll_wait(None, cx));
                         Turn::Refuse(Rejected::new(Reason::NotReady, None))
                     } else {
                         self.take_turn(place, subject.as_ref(), cx, State::admit)
@@ -89,10 +89,20 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
                     if std::mem::take(&mut self.inner_is_polled) {
                         self.inner = self.inner.clone();
                     }
-                    ready!(self.alarm.poll(earliest(until, self.give_up), cx));
+                    ready!(self.poll_wait(until, cx));
                 }
             }
         }
+    }
+
+    /// Sleeps until `until` or the time to give up, and tells the route layer so.
+    fn poll_wait(&mut self, until: Option<Instant>, cx: &mut Context<'_>) -> Poll<()> {
+        let polled = self.alarm.poll(earliest(until, self.give_up), cx);
+        let report = self.request.as_ref().and_then(|r| r.extensions().get::<QueueReport>());
+        if let (Poll::Pending, Some(report)) = (polled, report) {
+            report.hold(until);
+        }
+        polled
     }
 
     fn join(&mut self, waker: &Waker) -> Result<Place, Rejected> {
