@@ -11,7 +11,11 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower::{Layer, Service};
 
-use super::{Estimate, UsageReader, estimate, model_in_path};
+use super::{
+    Estimate, UsageReader,
+    effects::{SideEffects, has_side_effects},
+    estimate, model_in_path,
+};
 use crate::{
     BoxError,
     body::Replay,
@@ -37,7 +41,9 @@ const UNCHARGED: [&str; 8] = [
 /// the response carries a [`Settlement`], the usage is read as the body passes, and reported when
 /// the body ends or is dropped. No chunk is held back.
 ///
-/// Place it above the rate limiter. It keeps no state, and is ready when the inner service is.
+/// Place it above the rate limiter. Above retry too, it reads each body only once, and keeps
+/// [`is_generation`](super::is_generation) from repeating a call that has side effects. It keeps
+/// no state, and is ready when the inner service is.
 ///
 /// ```
 /// use bytes::Bytes;
@@ -102,6 +108,9 @@ where
             if let Some(model) = model {
                 marks.get_or_insert(model);
             }
+        }
+        if has_side_effects(request.uri().path(), || request.body().as_bytes()) {
+            request.extensions_mut().insert(SideEffects);
         }
         ResponseFuture { call: self.inner.call(request) }
     }

@@ -2,6 +2,8 @@
 
 use http::{Method, request::Parts};
 
+use super::effects::SideEffects;
+
 const GEMINI_METHODS: [&str; 4] =
     ["generateContent", "streamGenerateContent", "embedContent", "batchEmbedContents"];
 
@@ -14,6 +16,10 @@ const BEDROCK_ACTIONS: [&str; 4] =
 /// APIs send a text message at `/v1/messages`, so that path counts only with an
 /// `anthropic-version` header or with `anthropic` in the URL.
 ///
+/// A call that adds to a `conversation`, runs in the `background` or has the provider run tools
+/// such as MCP does more than generate. Only its body shows that, so put a
+/// [`DescribeLayer`](super::DescribeLayer) above the retry layer, as `Client` does.
+///
 /// ```
 /// use tower_pace::llm::is_generation;
 ///
@@ -22,7 +28,7 @@ const BEDROCK_ACTIONS: [&str; 4] =
 /// assert!(!is_generation(&post("https://api.openai.com/v1/batches")));
 /// ```
 pub fn is_generation(request: &Parts) -> bool {
-    if request.method != Method::POST {
+    if request.method != Method::POST || request.extensions.get::<SideEffects>().is_some() {
         return false;
     }
     let path = request.uri.path().trim_end_matches('/');
