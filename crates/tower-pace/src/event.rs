@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 
 use crate::{
     Reason,
-    marks::{Model, Usage},
+    marks::{Model, RouteName, Usage},
     outcome::Outcome,
     signal::{Resource, Signal, Verdict},
 };
@@ -95,6 +95,27 @@ pub enum Event {
         delay: Option<Duration>,
         /// The outcome that changed it, if any did.
         cause: Option<Cause>,
+    },
+    /// A request is sent by another route than the one that it tried last.
+    Failover {
+        /// The route that it left.
+        from: RouteName,
+        /// The route that it takes now.
+        to: RouteName,
+        /// How it failed there, or `None` if it was never sent there.
+        cause: Option<Cause>,
+    },
+    /// A route is down, out of credit or refusing its key, and gets only probes from now on.
+    RouteBenched {
+        /// The route.
+        route: RouteName,
+        /// The outcome that showed it.
+        cause: Cause,
+    },
+    /// A benched route answered, and takes requests again.
+    RouteRestored {
+        /// The route.
+        route: RouteName,
     },
     /// A request joined a layer's queue.
     Queued,
@@ -206,6 +227,20 @@ fn log(event: &Event, subject: &Subject) {
             ?to,
             "circuit breaker changed state",
         ),
+        Event::Failover { ref from, ref to, cause } => info!(
+            target: "tower_pace",
+            request_id = request_id(),
+            from = &*from.0,
+            to = &*to.0,
+            cause = cause.map(tracing::field::display),
+            "failing over",
+        ),
+        Event::RouteBenched { ref route, cause } => {
+            warn!(target: "tower_pace", route = &*route.0, %cause, "route benched");
+        }
+        Event::RouteRestored { ref route } => {
+            info!(target: "tower_pace", route = &*route.0, "route restored");
+        }
         Event::LearnedRate { .. } | Event::LearnedSlots(_) | Event::Rejected(_) => {
             debug!(target: "tower_pace", ?event);
         }

@@ -17,8 +17,10 @@ pub mod per_key;
 pub mod rate_limit;
 pub mod retry;
 pub mod retry_after;
+pub mod route;
 pub mod signal;
 
+mod credential;
 mod gate;
 mod idle;
 mod outcome;
@@ -26,11 +28,12 @@ mod ramp;
 mod rejected;
 mod setting;
 mod time;
+mod trail;
 
 pub use body::Body;
 pub use breaker::CircuitBreakerLayer;
 #[cfg(feature = "client")]
-pub use client::Client;
+pub use client::{Client, Route};
 pub use concurrency::ConcurrencyLimitLayer;
 pub use deadline::{DeadlineLayer, TimeoutLayer};
 pub use idle::Idle;
@@ -40,6 +43,7 @@ pub use rate_limit::RateLimitLayer;
 pub use rejected::{Reason, Rejected};
 pub use retry::RetryLayer;
 pub use retry_after::RetryAfterLayer;
+pub use route::RouteLayer;
 pub use setting::InvalidSetting;
 
 /// The error type of every layer. Look inside it with [`Rejected::find`] or `source()`.

@@ -28,6 +28,8 @@ pub(crate) struct Notes {
     /// A limiter will time the next attempt, so backing off as well would only waste quota.
     pub(crate) paced: bool,
     pub(crate) crowding: Crowding,
+    /// Another route can take the request now, so no backoff and no wait of this route's applies.
+    pub(crate) rerouted: bool,
 }
 
 /// Carries notes on an error, which has no extensions.

@@ -5,6 +5,13 @@
 #[error("invalid setting: {0}")]
 pub struct InvalidSetting(&'static str);
 
+impl InvalidSetting {
+    /// `rule` says what the setting must be.
+    pub(crate) const fn new(rule: &'static str) -> Self {
+        Self(rule)
+    }
+}
+
 /// Refuses a setting unless it is `valid`. `rule` says what it must be.
 pub(crate) fn require(valid: bool, rule: &'static str) -> Result<(), InvalidSetting> {
     if valid { Ok(()) } else { Err(InvalidSetting(rule)) }

@@ -1,26 +1,22 @@
-//! Assembles the client from the public layers.
+//! The client's settings.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, time::Duration};
 
 use bytes::Bytes;
-use futures_util::future::{Either, FutureExt, ready};
 use http::{Request, Response};
-use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn, util::BoxCloneSyncService};
-use tower_http::{
-    decompression::DecompressionLayer,
-    request_id::{MakeRequestUuid, SetRequestIdLayer},
-};
+use tower::{Layer, Service};
+use tower_http::decompression::DecompressionLayer;
 
 use super::{
-    BuildError, Client, Inner, Layers, Stack,
-    shutdown::{self, Sending, Shutdown},
+    BuildError, Client, Layers, Route,
+    layers::{Adjust, Limits},
+    stack,
     transport::{Proxy, Transport},
 };
 use crate::{
-    Body, BoxError, CircuitBreakerLayer, ConcurrencyLimitLayer, DeadlineLayer, InspectLayer,
-    PerKeyLayer, RateLimitLayer, RetryAfterLayer, RetryLayer, TimeoutLayer,
+    Body, BoxError, InspectLayer, RetryLayer,
     event::{Event, Observer},
-    llm::{self, DescribeLayer},
+    llm,
     per_key::Upstream,
     rate_limit::Rate,
 };
@@ -31,21 +27,21 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(600);
 /// A JSON answer up to this size is read whole, so that a cut in the middle of it can be retried.
 const COLLECTED_ANSWER: usize = 16 << 20;
 
-type Adjust = dyn Fn(&Upstream, Layers) -> Layers + Send + Sync;
-
 /// The settings of a [`Client`]. None is needed.
 pub struct Builder {
     transport: Transport,
-    retry: RetryLayer,
-    inspect: InspectLayer,
-    rate_limit: RateLimitLayer,
-    max_concurrency: usize,
-    patience: Option<Duration>,
-    deadline: Option<Duration>,
-    attempt_timeout: Duration,
-    idle_timeout: Duration,
-    adjust: Option<Box<Adjust>>,
-    observer: Observer,
+    pub(super) retry: RetryLayer,
+    pub(super) inspect: InspectLayer,
+    pub(super) limits: Limits,
+    pub(super) routes: Vec<Route>,
+    pub(super) failover_after: Option<Duration>,
+    pub(super) max_concurrency: usize,
+    pub(super) patience: Option<Duration>,
+    pub(super) deadline: Option<Duration>,
+    pub(super) attempt_timeout: Duration,
+    pub(super) idle_timeout: Duration,
+    pub(super) adjust: Option<Box<Adjust>>,
+    pub(super) observer: Observer,
 }
 
 impl Default for Builder {
@@ -54,7 +50,9 @@ impl Default for Builder {
             transport: Transport::default(),
             retry: RetryLayer::new().repeatable(llm::is_generation),
             inspect: InspectLayer::new().collect_json(COLLECTED_ANSWER),
-            rate_limit: RateLimitLayer::adaptive(),
+            limits: Limits::default(),
+            routes: Vec::new(),
+            failover_after: None,
             max_concurrency: usize::MAX,
             patience: None,
             deadline: None,
@@ -74,19 +72,19 @@ impl fmt::Debug for Builder {
 
 /// Pacing and retries.
 impl Builder {
-    /// Declares a limit on requests. It covers all models together.
+    /// Declares a limit on requests. It covers all models together, on each route by itself.
     ///
     /// For a limit on each model, add it in [`per_upstream`](Self::per_upstream).
     #[must_use]
     pub fn requests(mut self, rate: Rate) -> Self {
-        self.rate_limit = self.rate_limit.requests(rate);
+        self.limits.requests.push(rate);
         self
     }
 
-    /// Declares a limit on tokens. It covers all models together.
+    /// Declares a limit on tokens. It covers all models together, on each route by itself.
     #[must_use]
     pub fn tokens(mut self, rate: Rate) -> Self {
-        self.rate_limit = self.rate_limit.tokens(rate);
+        self.limits.tokens.push(rate);
         self
     }
 
@@ -168,6 +166,25 @@ impl Builder {
     }
 }
 
+/// Failover.
+impl Builder {
+    /// Adds a route. Once there is one, every request goes to a route, whatever host it names.
+    ///
+    /// Routes are tried in the order added, unless they are given [ranks](Route::rank).
+    #[must_use]
+    pub fn route(mut self, route: Route) -> Self {
+        self.routes.push(route);
+        self
+    }
+
+    /// Lets a request that would wait longer than this take a later rank. The default is 10 s.
+    #[must_use]
+    pub fn failover_after(mut self, threshold: Duration) -> Self {
+        self.failover_after = Some(threshold);
+        self
+    }
+}
+
 /// Connections.
 impl Builder {
     /// Bounds DNS, TCP, proxy and TLS set-up together. The default is 10 s.
@@ -236,100 +253,6 @@ impl Builder {
         S: Clone + Send + Sync + 'static,
         R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        self.assemble(boxed(transport))
+        stack::assemble(self, stack::boxed(transport))
     }
-
-    fn assemble(self, transport: Stack) -> Result<Client, BuildError> {
-        let shutdown = Arc::new(Shutdown::default());
-        let attempt = ServiceBuilder::new()
-            .layer(TimeoutLayer::new(self.attempt_timeout).idle(self.idle_timeout))
-            .layer(self.inspect)
-            .service(transport);
-        let stopped = shutdown.stopped.clone();
-        let attempt = service_fn(move |request: Request<Body>| {
-            if stopped.is_cancelled() {
-                return Either::Left(ready(Err(shutdown::refusal())));
-            }
-            let sending = Sending::new(&request);
-            Either::Right(attempt.clone().oneshot(request).inspect(move |_| drop(sending)))
-        });
-        // Shared, since every layer above clones it for every request.
-        let attempt = Arc::new(attempt);
-        let attempt = service_fn(move |request| attempt.as_ref().clone().oneshot(request));
-
-        let mut retry = self.retry;
-        if let Some(patience) = self.patience {
-            retry = retry.patience(patience).cap(patience);
-        }
-        if let Some(hook) = self.observer.hook() {
-            retry = retry.on_event(hook);
-        }
-        let upstreams = PerKeyLayer::new(
-            Factory {
-                rate_limit: self.rate_limit,
-                max_concurrency: ConcurrencyLimitLayer::try_new(self.max_concurrency)
-                    .map(|_| self.max_concurrency)?,
-                patience: self.patience,
-                adjust: self.adjust,
-                observer: self.observer,
-            }
-            .into_fn(),
-        );
-        let stack = ServiceBuilder::new()
-            .layer(DeadlineLayer::new(self.deadline))
-            .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
-            .layer(retry)
-            .layer(DescribeLayer::new())
-            .layer(upstreams.clone())
-            .service(attempt);
-        Ok(Client { inner: Arc::new(Inner { stack: boxed(stack), upstreams, shutdown }) })
-    }
-}
-
-/// Makes the layers of each new upstream.
-struct Factory {
-    rate_limit: RateLimitLayer,
-    max_concurrency: usize,
-    patience: Option<Duration>,
-    adjust: Option<Box<Adjust>>,
-    observer: Observer,
-}
-
-impl Factory {
-    fn into_fn(self) -> impl Fn(&Upstream) -> Layers + Send + Sync {
-        move |upstream| {
-            let concurrency = ConcurrencyLimitLayer::adaptive();
-            let mut layers = Layers {
-                rate_limit: self.rate_limit.fork(),
-                breaker: CircuitBreakerLayer::new(),
-                retry_after: RetryAfterLayer::new(),
-                concurrency: concurrency
-                    .clone()
-                    .at_most(self.max_concurrency)
-                    .unwrap_or(concurrency),
-            };
-            if let Some(patience) = self.patience {
-                layers.rate_limit = layers.rate_limit.cap(patience);
-                layers.breaker = layers.breaker.patience(patience);
-                layers.retry_after = layers.retry_after.cap(patience);
-            }
-            if let Some(adjust) = &self.adjust {
-                layers = adjust(upstream, layers);
-            }
-            match self.observer.hook() {
-                Some(hook) => layers.on_event(hook),
-                None => layers,
-            }
-        }
-    }
-}
-
-fn boxed<S, R>(service: S) -> Stack
-where
-    S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>, Future: Send>,
-    S: Clone + Send + Sync + 'static,
-    R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
-{
-    let service = service.map_err(Into::into);
-    BoxCloneSyncService::new(service.map_response(|response| response.map(Body::new)))
 }

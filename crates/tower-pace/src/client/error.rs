@@ -2,7 +2,7 @@
 
 use std::{error::Error as StdError, fmt};
 
-use crate::{BoxError, Rejected, deadline::TimedOut, signal::Signal};
+use crate::{BoxError, Rejected, deadline::TimedOut, route::Trail, signal::Signal};
 
 /// A request got no response. A response with an error status is not an `Error`.
 ///
@@ -19,6 +19,11 @@ impl Error {
     /// The limit on time that ran out, if one did.
     pub fn timed_out(&self) -> Option<&TimedOut> {
         TimedOut::find(&*self.0)
+    }
+
+    /// What went wrong on each route, if the client has routes.
+    pub fn trail(&self) -> Option<&Trail> {
+        Trail::find(&*self.0)
     }
 
     /// What the error means, and whether the server may have processed the request.
@@ -65,6 +70,14 @@ pub enum BuildError {
     /// rustls refused its configuration.
     #[error("TLS could not be set up")]
     Tls(#[source] BoxError),
+    /// A route's key, or the header for it, cannot be sent.
+    #[error("route {number}: {problem}")]
+    Route {
+        /// The route's place among the routes, from 1.
+        number: usize,
+        /// What is wrong with it.
+        problem: crate::InvalidSetting,
+    },
     /// A setting cannot work.
     #[error(transparent)]
     Setting(#[from] crate::InvalidSetting),

@@ -1,10 +1,16 @@
 //! The layers that the client keeps for each upstream.
 
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
 use tower::Layer;
 
 use crate::{
     CircuitBreakerLayer, ConcurrencyLimitLayer, Idle, RateLimitLayer, RetryAfterLayer,
-    breaker::CircuitBreaker, concurrency::ConcurrencyLimit, event::Event, rate_limit::RateLimit,
+    breaker::CircuitBreaker,
+    concurrency::ConcurrencyLimit,
+    event::{Event, Observer},
+    per_key::Upstream,
+    rate_limit::{Rate, RateLimit},
     retry_after::RetryAfter,
 };
 
@@ -23,7 +29,7 @@ pub struct Layers {
 }
 
 impl Layers {
-    pub(super) fn on_event(self, hook: impl Fn(&Event) + Clone + Send + Sync + 'static) -> Self {
+    fn on_event(self, hook: impl Fn(&Event) + Clone + Send + Sync + 'static) -> Self {
         Self {
             rate_limit: self.rate_limit.on_event(hook.clone()),
             breaker: self.breaker.on_event(hook.clone()),
@@ -47,5 +53,65 @@ impl Idle for Layers {
             && self.breaker.is_idle()
             && self.retry_after.is_idle()
             && self.concurrency.is_idle()
+    }
+}
+
+/// The limits that the user has declared.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Limits {
+    pub(super) requests: Vec<Rate>,
+    pub(super) tokens: Vec<Rate>,
+}
+
+impl Limits {
+    pub(super) fn and(&self, more: &Self) -> Self {
+        Self {
+            requests: [&self.requests[..], &more.requests].concat(),
+            tokens: [&self.tokens[..], &more.tokens].concat(),
+        }
+    }
+
+    pub(super) fn limiter(&self) -> RateLimitLayer {
+        let limiter = RateLimitLayer::adaptive();
+        let limiter = self.requests.iter().copied().fold(limiter, RateLimitLayer::requests);
+        self.tokens.iter().copied().fold(limiter, RateLimitLayer::tokens)
+    }
+}
+
+pub(super) type Adjust = dyn Fn(&Upstream, Layers) -> Layers + Send + Sync;
+
+/// Makes the layers of each new upstream.
+pub(super) struct Factory {
+    /// The limiters that upstreams fork, and so share their declared limits with.
+    pub(super) unrouted: RateLimitLayer,
+    pub(super) routed: HashMap<Arc<str>, RateLimitLayer>,
+    pub(super) max_concurrency: usize,
+    pub(super) patience: Option<Duration>,
+    pub(super) adjust: Option<Box<Adjust>>,
+    pub(super) observer: Observer,
+}
+
+impl Factory {
+    pub(super) fn make(&self, upstream: &Upstream) -> Layers {
+        let routed = upstream.route().and_then(|route| self.routed.get(route));
+        let concurrency = ConcurrencyLimitLayer::adaptive();
+        let mut layers = Layers {
+            rate_limit: routed.unwrap_or(&self.unrouted).fork(),
+            breaker: CircuitBreakerLayer::new(),
+            retry_after: RetryAfterLayer::new(),
+            concurrency: concurrency.clone().at_most(self.max_concurrency).unwrap_or(concurrency),
+        };
+        if let Some(patience) = self.patience {
+            layers.rate_limit = layers.rate_limit.cap(patience);
+            layers.breaker = layers.breaker.patience(patience);
+            layers.retry_after = layers.retry_after.cap(patience);
+        }
+        if let Some(adjust) = &self.adjust {
+            layers = adjust(upstream, layers);
+        }
+        match self.observer.hook() {
+            Some(hook) => layers.on_event(hook),
+            None => layers,
+        }
     }
 }

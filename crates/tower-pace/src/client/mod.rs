@@ -4,7 +4,9 @@ mod builder;
 mod connector;
 mod error;
 mod layers;
+mod route;
 mod shutdown;
+mod stack;
 mod transport;
 
 use std::{
@@ -18,20 +20,19 @@ use futures_core::future::BoxFuture;
 use http::{Request, Response, header::CONTENT_TYPE};
 use http_body::Body as _;
 use http_body_util::BodyExt;
-use tower::{Service, ServiceExt, util::BoxCloneSyncService};
+use tower::{Service, ServiceExt};
 
-use self::shutdown::Shutdown;
 pub use self::{
     builder::Builder,
     error::{BuildError, Error},
     layers::Layers,
+    route::Route,
 };
+use self::{shutdown::Shutdown, stack::Stack};
 use crate::{Body, BoxError, PerKeyLayer, body::Replay, per_key::Upstream};
 
 /// A JSON request up to this size is read before it is sent, to find its model and its cost.
 const COLLECTED_REQUEST: u64 = 64 << 20;
-
-type Stack = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>;
 
 /// An HTTPS client that gets every request through, as fast as the quota allows.
 ///

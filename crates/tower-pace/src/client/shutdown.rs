@@ -1,16 +1,18 @@
 //! Lets a client finish what it has begun, and take on nothing new.
 
 use std::{
-    pin::pin,
+    pin::{Pin, pin},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    task::Poll,
+    task::{Context, Poll},
 };
 
 use http::Request;
+use pin_project_lite::pin_project;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tower::{Service, ServiceExt, util::Oneshot};
 
 use crate::{BoxError, Reason, Rejected};
 
@@ -31,10 +33,10 @@ pub(super) fn refusal() -> BoxError {
 struct OnWire(Arc<AtomicBool>);
 
 /// Marks an attempt as on the wire for as long as it lives.
-pub(super) struct Sending(Option<OnWire>);
+struct Sending(Option<OnWire>);
 
 impl Sending {
-    pub(super) fn new<B>(request: &Request<B>) -> Self {
+    fn new<B>(request: &Request<B>) -> Self {
         let on_wire = request.extensions().get::<OnWire>().cloned();
         on_wire.iter().for_each(|flag| flag.0.store(true, SeqCst));
         Self(on_wire)
@@ -44,6 +46,63 @@ impl Sending {
 impl Drop for Sending {
     fn drop(&mut self) {
         self.0.iter().for_each(|flag| flag.0.store(false, SeqCst));
+    }
+}
+
+/// The service below the queues, which sends nothing once the client has stopped.
+///
+/// Every layer above clones it for every request, so a clone is one reference count.
+pub(super) struct Wire<S>(Arc<(S, CancellationToken)>);
+
+impl<S> Wire<S> {
+    pub(super) fn new(inner: S, shutdown: &Shutdown) -> Self {
+        Self(Arc::new((inner, shutdown.stopped.clone())))
+    }
+}
+
+impl<S> Clone for Wire<S> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<S: Service<Request<B>, Error = BoxError> + Clone, B> Service<Request<B>> for Wire<S> {
+    type Response = S::Response;
+    type Error = BoxError;
+    type Future = WireFuture<Oneshot<S, Request<B>>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let (inner, stopped) = &*self.0;
+        if stopped.is_cancelled() {
+            return WireFuture { call: None, sending: None };
+        }
+        let sending = Some(Sending::new(&request));
+        WireFuture { call: Some(inner.clone().oneshot(request)), sending }
+    }
+}
+
+pin_project! {
+    pub(super) struct WireFuture<F> {
+        // `None` if the client had stopped.
+        #[pin]
+        call: Option<F>,
+        sending: Option<Sending>,
+    }
+}
+
+impl<T, F: Future<Output = Result<T, BoxError>>> Future for WireFuture<F> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        let this = self.project();
+        let Some(call) = this.call.as_pin_mut() else { return Poll::Ready(Err(refusal())) };
+        let outcome = std::task::ready!(call.poll(cx));
+        *this.sending = None;
+        Poll::Ready(outcome)
     }
 }
 

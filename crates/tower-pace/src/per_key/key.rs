@@ -5,17 +5,12 @@ use std::{
     sync::Arc,
 };
 
-use http::{HeaderName, header::AUTHORIZATION, request::Parts, uri::Authority};
+use http::{request::Parts, uri::Authority};
 
-use crate::marks::Model;
-
-/// The headers in which providers take a key.
-static CREDENTIAL_HEADERS: [HeaderName; 4] = [
-    AUTHORIZATION,
-    HeaderName::from_static("x-api-key"),
-    HeaderName::from_static("api-key"),
-    HeaderName::from_static("x-goog-api-key"),
-];
+use crate::{
+    credential::CREDENTIAL_HEADERS,
+    marks::{Model, RouteName},
+};
 
 /// A host, a credential and a model. It holds only a hash of the credential.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -23,6 +18,7 @@ pub struct Upstream {
     authority: Option<Authority>,
     credential: u64,
     model: Option<Model>,
+    route: Option<RouteName>,
 }
 
 impl Upstream {
@@ -40,7 +36,8 @@ impl Upstream {
             user.hash(&mut hasher);
             authority = host.parse().ok();
         }
-        Self { authority, credential: hasher.finish(), model: request.extensions.get().cloned() }
+        let (model, route) = (request.extensions.get().cloned(), request.extensions.get().cloned());
+        Self { authority, credential: hasher.finish(), model, route }
     }
 
     /// The host and port.
@@ -51,6 +48,11 @@ impl Upstream {
     /// The model, if the request names one.
     pub fn model(&self) -> Option<&str> {
         self.model.as_ref().map(|Model(name)| Arc::as_ref(name))
+    }
+
+    /// The name of the route, if the route layer chose one. Routes never share a key.
+    pub fn route(&self) -> Option<&str> {
+        self.route.as_ref().map(|RouteName(name)| Arc::as_ref(name))
     }
 
     /// The same host and credential, across all models.

@@ -20,11 +20,13 @@ use super::{
     state::{History, Plan},
 };
 use crate::{
-    BoxError,
+    BoxError, Reason, Rejected,
     body::{Peek, Peeked, Replay},
     event::{Cause, Event, Subject},
     marks::{Attempt, Deadline, SendBy},
     outcome::{self, Outcome},
+    signal::Verdict,
+    trail::Trail,
 };
 
 /// How much of a failed response is kept, in case it turns out to be the last.
@@ -88,7 +90,9 @@ where
                 let config = &resend.shared.config;
                 !config.retries(cause) && !config.observer.has_hook()
             };
-            if outcome.is_ok() && this.resend.as_ref().is_some_and(is_plain) {
+            let is_final =
+                || cause.signal.verdict == Verdict::Success || !outcome::notes(&outcome).rerouted;
+            if outcome.is_ok() && this.resend.as_ref().is_some_and(is_plain) && is_final() {
                 return Poll::Ready(outcome.map(|response| response.map(Peeked::whole)));
             }
             *this.later = this.resend.take().map(|resend| resend.boxed(outcome));
@@ -124,36 +128,45 @@ where
     /// Returns the outcome for the caller, and the number of attempts that were sent.
     async fn run(&mut self, mut outcome: Outcome<R>) -> (Outcome<Peeked<R>>, u32) {
         let whole = |outcome: Outcome<R>| outcome.map(|response| response.map(Peeked::whole));
-        if outcome::rejection(&outcome).is_some() {
-            return (whole(outcome), 0);
-        }
         let shared = Arc::clone(&self.shared);
         let config = &shared.config;
         let repeatable = config.is_repeatable(&self.head, self.key_is_ours);
         let send_by = SendBy::of(&self.head.extensions);
         let mut history = History::new(config, repeatable, send_by, Instant::now());
+        let mut last_real = None;
         loop {
-            let attempt = history.attempts;
             let (failed, notes) = outcome::take_notes(outcome);
             let cause = Cause::of(&failed, outcome::signal(&failed));
-            self.emit(&Event::Attempt { attempt, cause });
-
-            let plan = history.plan(config, cause, notes, shared.draw(), Instant::now());
+            let was_sent = outcome::rejection(&failed).is_none();
+            let plan = if was_sent {
+                last_real = None;
+                history.attempts = history.attempts.saturating_add(1);
+                self.emit(&Event::Attempt { attempt: history.attempts, cause });
+                history.plan(config, cause, notes, shared.draw(), Instant::now())
+            } else {
+                history.plan_unsent(notes, Instant::now())
+            };
+            let attempt = history.attempts;
             let Some((plan, body)) = plan.and_then(|plan| Some((plan, B::replay(&self.spare)?)))
             else {
-                return (whole(failed), attempt);
+                return (last_real.unwrap_or_else(|| whole(failed)), attempt);
             };
-            self.emit(&Event::Retry { attempt, delay: plan.delay, cause });
-
-            let due = Instant::now() + plan.delay;
-            let time_left = history.give_up - Instant::now();
-            let last = keep(failed, plan.delay.max(MIN_KEEPING_TIME).min(time_left)).await;
-            sleep_until(due).await;
-            match self.send(plan, body, history.give_up).await {
-                Some(next) if outcome::rejection(&next).is_none() => outcome = next,
-                _ => return (last, attempt),
+            if let Some(trail) = Trail::of_outcome(&failed) {
+                self.head.extensions.insert(trail.clone());
             }
-            history.attempts = plan.attempt.number;
+
+            if was_sent {
+                self.emit(&Event::Retry { attempt, delay: plan.delay, cause });
+                let due = Instant::now() + plan.delay;
+                let time_left = history.give_up - Instant::now();
+                let time = plan.delay.max(MIN_KEEPING_TIME).min(time_left);
+                last_real = Some(keep(failed, time).await);
+                sleep_until(due).await;
+            } else {
+                drop(failed);
+            }
+            let too_late = || Err(Rejected::new(Reason::NotReady, None).into());
+            outcome = self.send(plan, body, history.give_up).await.unwrap_or_else(too_late);
         }
     }
 

@@ -89,6 +89,7 @@ impl Config {
 /// The history of one request, from its first failure.
 #[derive(Debug)]
 pub(super) struct History {
+    /// Those that were sent.
     pub(super) attempts: u32,
     faults: u32,
     throttles: u32,
@@ -115,7 +116,17 @@ impl History {
     ) -> Self {
         let patience = after(now, config.patience);
         let give_up = send_by.map_or(patience, |at| at.min(patience));
-        Self { attempts: 1, faults: 0, throttles: 0, first_failure: now, give_up, repeatable }
+        Self { attempts: 0, faults: 0, throttles: 0, first_failure: now, give_up, repeatable }
+    }
+
+    /// Plans the attempt after a local refusal, which is final unless another route can take over.
+    pub(super) fn plan_unsent(&self, notes: Notes, now: Instant) -> Option<Plan> {
+        let number = self.attempts.saturating_add(1);
+        (notes.rerouted && now < self.give_up).then_some(Plan {
+            delay: Duration::ZERO,
+            draws_on_budget: false,
+            attempt: Attempt { number, seniority: Some(self.first_failure) },
+        })
     }
 
     /// Plans the attempt after a failure, or gives up. `draw` is in `0..1`.
@@ -128,10 +139,13 @@ impl History {
         now: Instant,
     ) -> Option<Plan> {
         let signal = cause.signal;
-        if !config.retries(cause) || (signal.delivery == Delivery::Unknown && !self.repeatable) {
+        let blames_route = notes.rerouted
+            && matches!(signal.verdict, Verdict::QuotaExhausted | Verdict::RouteRefused);
+        let is_safe = signal.delivery != Delivery::Unknown || self.repeatable;
+        if !is_safe || !(blames_route || config.retries(cause)) {
             return None;
         }
-        let is_fault = signal.verdict != Verdict::Throttled && !notes.probe;
+        let is_fault = signal.verdict != Verdict::Throttled && !notes.probe && !blames_route;
         let count = if is_fault { &mut self.faults } else { &mut self.throttles };
         let earlier = std::mem::replace(count, count.saturating_add(1));
         if self.faults >= config.max_attempts {
@@ -141,7 +155,9 @@ impl History {
         let backoff = &config.backoff;
         let wait = signal.wait.unwrap_or_default();
         let longest = config.cap.min(self.give_up - now);
-        let delay = if !is_fault && (notes.paced || notes.probe) {
+        let delay = if notes.rerouted {
+            Duration::ZERO
+        } else if !is_fault && (notes.paced || notes.probe) {
             wait
         } else if wait.is_zero() {
             backoff.delay(earlier, draw)
@@ -156,7 +172,7 @@ impl History {
         let attempt = Attempt { number: self.attempts.saturating_add(1), seniority };
         (delay <= longest && now < self.give_up).then_some(Plan {
             delay,
-            draws_on_budget: is_fault,
+            draws_on_budget: is_fault && !notes.rerouted,
             attempt,
         })
     }

@@ -1,0 +1,89 @@
+//! Assembles the client from the public layers.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use tower::{Layer, Service, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
+use tower_http::request_id::{MakeRequestUuid, SetRequestIdLayer};
+
+use super::{
+    BuildError, Builder, Client, Inner,
+    layers::Factory,
+    shutdown::{Shutdown, Wire},
+};
+use crate::{
+    Body, BoxError, ConcurrencyLimitLayer, DeadlineLayer, PerKeyLayer, RouteLayer, TimeoutLayer,
+    llm::DescribeLayer,
+};
+
+pub(super) type Stack = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>;
+
+pub(super) fn assemble(settings: Builder, transport: Stack) -> Result<Client, BuildError> {
+    let router = router(&settings)?;
+    let Builder { mut retry, limits, routes, patience, observer, max_concurrency, .. } = settings;
+    if let Some(patience) = patience {
+        retry = retry.patience(patience).cap(patience);
+    }
+    if let Some(hook) = observer.hook() {
+        retry = retry.on_event(hook);
+    }
+
+    ConcurrencyLimitLayer::try_new(max_concurrency)?;
+    let names = router.iter().flat_map(RouteLayer::names).map(|name| Arc::clone(&name.0));
+    let factory = Factory {
+        unrouted: limits.limiter(),
+        routed: names.zip(routes.iter().map(|route| route.limits.and(&limits).limiter())).collect(),
+        max_concurrency,
+        patience,
+        adjust: settings.adjust,
+        observer,
+    };
+    let upstreams = PerKeyLayer::new(move |upstream| factory.make(upstream));
+
+    let shutdown = Arc::new(Shutdown::default());
+    let attempt = ServiceBuilder::new()
+        .layer(TimeoutLayer::new(settings.attempt_timeout).idle(settings.idle_timeout))
+        .layer(settings.inspect)
+        .service(transport);
+    let paced = upstreams.layer(Wire::new(attempt, &shutdown));
+    // Describing above retry reads each body once, and tells retry and route the model.
+    let outer = ServiceBuilder::new()
+        .layer(DeadlineLayer::new(settings.deadline))
+        .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
+        .layer(DescribeLayer::new())
+        .layer(retry);
+    let stack = match router {
+        Some(router) => boxed(outer.layer(router).service(paced)),
+        None => boxed(outer.service(paced)),
+    };
+    Ok(Client { inner: Arc::new(Inner { stack, upstreams, shutdown }) })
+}
+
+fn router(settings: &Builder) -> Result<Option<RouteLayer>, BuildError> {
+    if settings.routes.is_empty() {
+        return Ok(None);
+    }
+    let targets = settings.routes.iter().zip(1..).map(|(route, number)| route.target(number));
+    let mut router = RouteLayer::new(targets.collect::<Result<Vec<_>, _>>()?)?;
+    if let Some(threshold) = settings.failover_after {
+        router = router.threshold(threshold);
+    }
+    if let Some(patience) = settings.patience {
+        router = router.cap(patience);
+    }
+    if let Some(hook) = settings.observer.hook() {
+        router = router.on_event(hook);
+    }
+    Ok(Some(router))
+}
+
+pub(super) fn boxed<S, R>(service: S) -> Stack
+where
+    S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>, Future: Send>,
+    S: Clone + Send + Sync + 'static,
+    R: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    let service = service.map_err(Into::into);
+    BoxCloneSyncService::new(service.map_response(|response| response.map(Body::new)))
+}
