@@ -7,12 +7,13 @@ use tokio::time::Instant;
 use crate::time::{after, seconds};
 
 /// Requests a second with nothing known. Overshooting a limit wastes one refusal round trip of
-/// these: 4 requests at 20 ms, 30 at 150 ms.
-const FIRST_RATE: f64 = 210.0;
+/// these: 5 requests at 20 ms, 35 at 150 ms.
+const FIRST_RATE: f64 = 230.0;
 
-/// Requests that have gone unrefused were probably admitted, so the rate also grows by the number
-/// in flight over this many seconds.
-const GROWTH_TIME: f64 = 1.5;
+/// Requests that have gone unrefused were probably admitted, so the rate grows with the number in
+/// flight. Well past this number it grows by all of them each second, where an overshoot is small
+/// beside what has been served.
+const MANY: f64 = 800.0;
 
 /// Requests that may leave at once with nothing known.
 const FIRST_BURST: f64 = 4.0;
@@ -40,7 +41,8 @@ impl Ramp {
     /// When the next request may leave, or `None` if it may now.
     #[inline]
     pub(crate) fn next(&mut self, in_flight: usize, now: Instant) -> Option<Instant> {
-        let rate = FIRST_RATE + in_flight as f64 / GROWTH_TIME;
+        let in_flight = in_flight as f64;
+        let rate = FIRST_RATE + in_flight * in_flight / (in_flight + MANY);
         let elapsed = now - self.at.replace(now).unwrap_or(now);
         self.level =
             (self.level + rate * elapsed.as_secs_f64()).min(self.burst + rate * TIMER_SLACK);

@@ -59,6 +59,8 @@ struct Guess {
     /// `slots`, plus what probes have added since the last refusal.
     limit: usize,
     confirmed: bool,
+    /// How often it must yet run full and then refuse one more, to be confirmed.
+    proofs_needed: u32,
     since: Instant,
     /// Requests that took the last slot since the last refusal.
     refills: usize,
@@ -87,7 +89,7 @@ impl Slots {
         match &self.guess {
             None => self.ramp.next(in_flight, now).map_or(Ok(()), |at| Err(Some(at))),
             Some(guess) if in_flight < guess.limit => Ok(()),
-            Some(guess) if in_flight > guess.limit => Err(None),
+            Some(guess) if in_flight > guess.limit && guess.confirmed => Err(None),
             Some(guess) if self.answers < guess.probe_after_answers => Err(None),
             Some(guess) if now < guess.probe_at => Err(Some(guess.probe_at)),
             Some(_) => Ok(()),
@@ -101,8 +103,8 @@ impl Slots {
             guess.refills += usize::from(in_flight + 1 + blur(guess.slots) >= guess.slots);
             if in_flight >= guess.limit {
                 // Earlier probes have gone unrefused, so each step is as large as all before it.
-                let gained = guess.limit - guess.slots;
-                guess.limit += gained.clamp(1, guess.limit / 8 + 1);
+                let gained = in_flight - guess.slots;
+                guess.limit = in_flight + gained.clamp(1, guess.limit / 8 + 1);
                 guess.probe_at = after(now, self.round_trip.silence());
                 if !guess.confirmed && gained > blur(guess.slots) {
                     self.guess = None;
@@ -146,10 +148,12 @@ impl Slots {
             let is_plausible = match previous {
                 None => depth >= self.most_served,
                 Some(episode) => {
-                    episode.answers < self.answers && episode.depth.abs_diff(depth) <= blur(depth)
+                    self.answers - episode.answers > depth as u64 / 2
+                        && episode.depth.abs_diff(depth) <= blur(depth)
                 }
             };
-            self.guess = is_plausible.then(|| Guess::new(depth, now));
+            self.guess = is_plausible
+                .then(|| Guess::new(depth, if previous.is_none() { 1 } else { 2 }, now));
         }
 
         let Some(guess) = &mut self.guess else { return Crowding::No };
@@ -167,11 +171,12 @@ impl Slots {
 }
 
 impl Guess {
-    fn new(slots: usize, now: Instant) -> Self {
+    fn new(slots: usize, proofs_needed: u32, now: Instant) -> Self {
         Self {
             slots,
             limit: slots,
             confirmed: false,
+            proofs_needed,
             since: now,
             refills: 0,
             lowerings: 0,
@@ -187,7 +192,8 @@ impl Guess {
             self.refills = 0;
         }
         if !self.confirmed {
-            self.confirmed = has_run_full;
+            self.proofs_needed -= u32::from(has_run_full);
+            self.confirmed = self.proofs_needed == 0;
             return depth.abs_diff(self.slots) <= blur(self.slots);
         }
         if has_run_full {

@@ -23,9 +23,9 @@ pub(super) struct Learner {
     ramp: Ramp,
     pub(super) mirrors: Mirrors,
     blind: Blind,
-    /// Whether every refusal that `blind` learned from may have been a full server's.
-    blind_is_suspect: bool,
     sent: u64,
+    /// The count of requests at the latest refusal. Answers to those prove no burst safe.
+    sent_at_refusal: u64,
     pub(super) in_flight: usize,
 }
 
@@ -95,22 +95,22 @@ impl Learner {
         let attempt = Returned { number: sent.number, sent: at, cost, was_refused };
         match fate {
             Fate::Counted(quotas) => {
-                self.ramp.on_answer(sent.emptied_ramp);
+                let is_proof = sent.number >= self.sent_at_refusal && !self.blind.is_windowed();
+                self.ramp.on_answer(sent.emptied_ramp && is_proof);
+                self.blind.on_answer();
                 self.mirrors.observe(attempt, quotas, estimator, now);
             }
             Fate::Throttled { quotas, wait, crowding } => {
                 self.mirrors.void(attempt, estimator, now);
                 self.mirrors.observe(attempt, quotas, estimator, now);
                 if crowding == Crowding::Confirmed {
-                    if std::mem::take(&mut self.blind_is_suspect) {
-                        self.blind.forget();
-                    }
+                    self.blind.on_crowding();
                 } else {
                     self.ramp.on_refusal();
+                    self.sent_at_refusal = self.sent;
                     if !self.mirrors.explain(attempt, quotas, estimator, now) {
-                        self.blind_is_suspect = true;
                         let may_be_crowding = crowding == Crowding::Suspected;
-                        self.blind.on_refusal(sent.number, at, wait, may_be_crowding, now);
+                        self.blind.on_refusal((sent.number, at), wait, may_be_crowding, now);
                     }
                 }
                 self.blind.void(at);
@@ -121,6 +121,10 @@ impl Learner {
             }
             Fate::Unknown => {}
         }
+    }
+
+    pub(super) fn seed(&mut self, seed: u64) {
+        self.blind.rng.seed(seed);
     }
 
     pub(super) fn learned(&mut self, now: Instant) -> Vec<Learned> {

@@ -179,6 +179,12 @@ impl RateLimitLayer {
         self.configure(|limiter| limiter.advertises = true)
     }
 
+    /// Seeds the jitter of an adaptive limiter, for repeatable tests.
+    #[must_use]
+    pub fn seed(self, seed: u64) -> Self {
+        self.configure(|limiter| limiter.learner.iter_mut().for_each(|learner| learner.seed(seed)))
+    }
+
     /// Calls `hook` for each wait, refusal, settlement and learned limit.
     #[must_use]
     pub fn on_event(self, hook: impl Fn(&Event) + Send + Sync + 'static) -> Self {

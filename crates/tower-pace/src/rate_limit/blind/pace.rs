@@ -7,62 +7,196 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::{ramp::TIMER_SLACK, rate_limit::bucket::Bucket};
+use super::{crowd::Crowd, rounds::Round};
+use crate::{
+    ramp::{RoundTrip, TIMER_SLACK},
+    rate_limit::bucket::Bucket,
+};
 
-/// Requests between refusals, once the rate is well measured, at the least.
-const CYCLE: f64 = 48.0;
+/// Requests between refusals: at the start, and at the least once the rate is well measured.
+const FIRST_CYCLE: f64 = 6.0;
+const FULL_CYCLE: f64 = 56.0;
 
-/// How far under a well measured rate a cycle starts.
-const DIP: f64 = 0.02;
+/// The requests by which a cycle starts behind the rate, and the bounds on that as a share.
+const LAG: f64 = 1.6;
+const DIP: (f64, f64) = (0.01, 0.2);
 
-/// Far above any real limit, and far below any overflow.
-const MAX_RATE: f64 = 1e8;
+/// The rate grows by a factor of e in no fewer silences than this. A climb that drains the
+/// server's savings then overshoots by about 5% of them.
+const SILENCES_TO_GROW: f64 = 12.0;
+
+/// After the first few rounds, one round lowers the rate at most to this share.
+const STEEPEST_FALL: f64 = 0.8;
+
+const RATES: (f64, f64) = (1.0 / 86_400.0, 1e8);
+
+/// What we believe about the server's bucket.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Belief {
+    pub(super) rate: f64,
+    /// The shortest run that has emptied it after a rest: the requests and the seconds.
+    sprint: (f64, f64),
+    /// The requests after which the next refusal is due, and how many of those have been sent.
+    cycle: f64,
+    progress: f64,
+    rounds: f64,
+    /// Refusals that came long before they were due, fading with those that did not.
+    surprises: f64,
+    /// Too little has been admitted to measure by, so the rate doubles with each request.
+    is_guess: bool,
+}
+
+impl Belief {
+    pub(super) const fn new(rate: f64) -> Self {
+        Self {
+            rate,
+            sprint: (0.0, 0.0),
+            cycle: FIRST_CYCLE,
+            progress: 0.0,
+            rounds: 1.0,
+            surprises: 0.0,
+            is_guess: false,
+        }
+    }
+
+    /// Whether refusals keep coming when they are not due.
+    pub(super) fn is_unreliable(&self) -> bool {
+        self.surprises > 1.7
+    }
+
+    /// What may be sent at once after a rest, with a margin.
+    fn burst(&self) -> f64 {
+        0.75 * (self.sprint.0 - self.rate * self.sprint.1)
+    }
+
+    /// What to believe after `round`, in which `admitted` went through in `seconds`.
+    ///
+    /// `has_rested` means that the server's bucket may have overflowed in that time.
+    pub(super) fn after(
+        prior: Option<Self>,
+        round: &Round,
+        (admitted, seconds): (f64, f64),
+        has_rested: bool,
+        round_trip: RoundTrip,
+    ) -> Self {
+        let (run, run_time) = (round.run_length(), round.run_time().max(1e-3));
+        let doubt = round.hint.map_or(0.0, |hint| hint.doubt());
+        let mut rate = admitted / seconds.max(1e-3);
+        let is_guess = admitted < 3.0;
+        if is_guess {
+            // Too few to measure by. The rate is below what we sent, and below one per drought.
+            let wait = round.hint.map_or(0.0, |hint| hint.at_most);
+            let ours = run.max(1.0) / (run_time + wait).max(round_trip.silence().as_secs_f64());
+            let few = admitted.max(0.5) / seconds.max(round.drought()).max(1e-3);
+            rate = few.min(ours * if wait > 0.0 { 1.0 } else { 0.25 });
+        }
+        let Some(prior) = prior else {
+            let cycle = FIRST_CYCLE.max(2.0 * admitted);
+            return Self { cycle, sprint: (run, run_time), is_guess, ..Self::new(rate) };
+        };
+
+        let mut sprint = prior.sprint;
+        let done = prior.progress / prior.cycle;
+        if has_rested {
+            // Both runs began with a full bucket, so their difference is refill alone.
+            let (more, longer) = (run - sprint.0, run_time - sprint.1);
+            let by_runs = if longer > sprint.1 { more / longer } else { prior.rate };
+            rate = rate.max(by_runs.min(prior.rate * if done < 0.5 { 0.9 } else { f64::MAX }));
+            sprint = if longer > sprint.1 { sprint } else { (run, run_time) };
+        }
+        // Among other clients, refusals come by chance, and a few of them must not be a collapse.
+        rate = rate.max(prior.rate * STEEPEST_FALL.min((prior.rounds - 1.0) / 4.0));
+
+        // A refusal that comes when it is due shows that the rate is right, so the next can wait.
+        let cycle = prior.cycle
+            * match done < 0.5 {
+                true if has_rested => 1.0,
+                true => 0.6,
+                false if prior.is_guess || rate > prior.rate * (1.0 + 3.0 * prior.dip()) => 0.5,
+                false => 3.0,
+            };
+        // A refusal goes unnoticed for a round trip, and a rounded wait idles us.
+        let price = 0.25 + 8.0 * round_trip.get().as_secs_f64() + 12.0 * doubt;
+        let cycle = cycle.clamp(FIRST_CYCLE, FULL_CYCLE + rate * price);
+        // The mean over a steep climb may be far below its end.
+        let is_guess = is_guess || (rate > 2.0 * prior.rate && !has_rested);
+        let surprises = prior.surprises * 0.8 + f64::from(done < 0.5);
+        Self { rate, sprint, cycle, progress: 0.0, rounds: prior.rounds + 1.0, surprises, is_guess }
+    }
+
+    /// The rate to send at. The area above the measured rate makes up for the dip in one cycle.
+    fn wanted(&self) -> f64 {
+        if self.is_guess {
+            return self.rate * self.progress.min(64.0).exp2();
+        }
+        self.rate * (1.0 + self.dip() * (5.0 * (self.progress / self.cycle).powi(4) - 1.0))
+    }
+
+    fn dip(&self) -> f64 {
+        (LAG / self.cycle).clamp(DIP.0, DIP.1)
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct Pace {
-    /// The measured rate.
-    pub(super) rate: f64,
-    /// What the server takes at once after a rest.
-    pub(super) burst: f64,
+    pub(super) belief: Belief,
     pub(super) bucket: Bucket,
-    dip: f64,
-    cycle: f64,
-    /// Requests that the pace has held back in this cycle. Others say nothing about the limit.
-    pushed: f64,
+    /// Steers the rate in place of the cycle, while refusals come by chance.
+    pub(super) crowd: Option<Crowd>,
 }
 
 impl Pace {
-    /// Starts a cycle, from a bucket that was empty at `empty_at`.
-    ///
-    /// `price` is how long a refusal holds things up, or goes unnoticed.
-    pub(super) fn new(rate: f64, evidence: f64, burst: f64, price: f64, empty_at: Instant) -> Self {
-        let rate = rate.clamp(1.0 / 86_400.0, MAX_RATE);
-        let full_cycle = CYCLE + rate * price;
-        let cycle = (2.0 * evidence + 2.0).min(full_cycle);
-        let dip = (0.5 / (evidence + 1.0)).clamp(DIP, 0.3);
-        let mut bucket = Bucket::full(capacity(burst, rate), rate * (1.0 - dip));
-        bucket.set(0.0, empty_at);
-        Self { rate, burst, bucket, dip, cycle, pushed: 0.0 }
+    /// Starts a cycle from the refusal that ended the last, after which `sent_since` were sent.
+    pub(super) fn new(mut belief: Belief, round: &Round, sent_since: f64) -> Self {
+        belief.rate = belief.rate.clamp(RATES.0, RATES.1);
+        let rate = belief.wanted();
+        let mut bucket = Bucket::full(capacity(belief.burst(), rate), rate);
+        // With a precise wait, the server's bucket holds one request at the end of it.
+        let level =
+            round.hint.map_or(0.0, |hint| (1.0 - rate * hint.at_most).max(-rate * hint.at_least));
+        bucket.set(level - sent_since, round.sent);
+        Self { belief, bucket, crowd: None }
     }
 
-    /// Whether the refusal that ends this cycle came well before it was due.
-    pub(super) fn is_cut_short(&self) -> bool {
-        self.pushed < self.cycle / 2.0
+    /// Starts from `rate`, and doubles it until there is a refusal.
+    pub(super) fn searching(rate: f64, now: Instant) -> Self {
+        let mut bucket = Bucket::full(capacity(0.0, rate), rate);
+        bucket.set(0.0, now);
+        Self { belief: Belief { is_guess: true, ..Belief::new(rate) }, bucket, crowd: None }
+    }
+
+    /// Takes in a refusal that came by chance, of a request that was sent at `sent`.
+    pub(super) fn on_chance_refusal(&mut self, sent: Instant, measure: (f64, f64), now: Instant) {
+        let measured = measure.0 / measure.1.max(1e-3);
+        let crowd = self.crowd.get_or_insert_default();
+        let rate = crowd.on_refusal(self.belief.rate, measured, sent, now).max(RATES.0);
+        let progress = self.belief.cycle;
+        self.belief = Belief { rate, progress, surprises: 0.0, is_guess: false, ..self.belief };
+        self.bucket.resize(capacity(0.0, rate), rate, now);
     }
 
     #[inline]
     pub(super) fn spend(&mut self, silence: Duration, now: Instant) {
         self.bucket.take(1.0, now);
+        // A request that the pace did not hold back says nothing about the limit.
         if self.bucket.level(now) >= 1.0 + self.bucket.rate * TIMER_SLACK {
             return;
         }
-        self.pushed += 1.0;
-        // The area above the rate makes up for the dip at exactly one cycle.
-        let wanted =
-            self.rate * (1.0 + self.dip * (5.0 * (self.pushed / self.cycle).powi(4) - 1.0));
-        // No faster than refusals could report it: the rate takes several silences to double.
-        let rate = wanted.min(self.bucket.rate + 0.2 / silence.as_secs_f64()).min(MAX_RATE);
-        self.bucket.resize(capacity(self.burst, rate), rate, now);
+        let fastest = self.bucket.rate + 1.0 / (SILENCES_TO_GROW * silence.as_secs_f64());
+        let (wanted, burst) = match &mut self.crowd {
+            Some(crowd) => {
+                if self.bucket.rate >= self.belief.rate {
+                    self.belief.rate = crowd.on_request(self.belief.rate).min(RATES.1);
+                }
+                (self.belief.rate, 0.0)
+            }
+            None => {
+                self.belief.progress += 1.0;
+                (self.belief.wanted(), self.belief.burst())
+            }
+        };
+        let rate = wanted.min(fastest).min(RATES.1);
+        self.bucket.resize(capacity(burst, rate), rate, now);
     }
 }
 

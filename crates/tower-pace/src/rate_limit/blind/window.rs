@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Hint, Refusal};
+use super::rounds::{Place, Round};
 use crate::{
     ramp::TIMER_SLACK,
     rate_limit::{log::Log, period::roundest},
@@ -15,7 +15,10 @@ use crate::{
 };
 
 /// Requests between probes of the size, at the least.
-const CYCLE: f64 = 48.0;
+const CYCLE: f64 = 56.0;
+
+/// Bad luck among other clients can look like a window of up to this size.
+pub(super) const SMALL: f64 = 12.0;
 
 /// The period is known well enough when it is bracketed this closely.
 const PRECISION: f64 = 0.96;
@@ -23,38 +26,47 @@ const PRECISION: f64 = 0.96;
 #[derive(Debug)]
 pub(super) struct Window {
     pub(super) size: f64,
-    /// What probes have added to the size since the last refusal, and when the next may.
+    /// What probes have added to the size since the last refusal.
     extra: f64,
-    probe_at: Instant,
     since_refusal: f64,
+    /// Requests since the last burst was judged, and when the latest will have gone unrefused.
+    unjudged: f64,
+    admitted_at: Instant,
     cycle: f64,
-    /// The period in use, the longest that was too short, and the shortest that has worked.
+    /// The period in use and the longest that was too short, in seconds.
     pub(super) period: f64,
     too_short: f64,
-    proven: Option<f64>,
-    /// How much a period that was too short grows.
-    growth: f64,
+    /// The periods that have worked, longest first. On a fixed window, one can work by luck.
+    worked: Vec<f64>,
     /// Whether the server names its waits, which makes guessing needless and refusals costly.
     is_told: bool,
+    /// Refusals that the model did not foresee, less the bursts that went through.
+    surprises: u32,
 }
 
 impl Window {
-    /// A server that took `size` requests from `start` on, and then stayed shut.
-    pub(super) fn new(size: f64, start: Instant, refusal: &Refusal, log: &mut Log) -> Self {
+    /// A server that took the round's run of requests, and then stayed shut.
+    pub(super) fn new(round: &Round, log: &mut Log) -> Self {
         let mut window = Self {
-            size,
+            size: round.run_length(),
             extra: 0.0,
-            probe_at: start,
+            unjudged: 0.0,
+            admitted_at: round.sent,
             since_refusal: 0.0,
-            cycle: CYCLE,
-            period: (refusal.sent - start).as_secs_f64(),
+            // A small window may be an illusion, so the first burst to go through is probed at once.
+            cycle: if round.run_length() < SMALL {
+                0.0
+            } else {
+                CYCLE.max(3.0 * round.run_length())
+            },
+            period: (round.sent - round.run.at).as_secs_f64(),
             too_short: 0.0,
-            proven: None,
-            growth: 1.0,
+            worked: Vec::new(),
             is_told: false,
+            surprises: 0,
         };
-        log.forget_before(start);
-        window.lengthen(refusal.hint, log);
+        log.forget_before(round.run.at);
+        window.lengthen(round, log);
         window
     }
 
@@ -63,72 +75,113 @@ impl Window {
         log.set_window(seconds(period * 1.001 + TIMER_SLACK));
     }
 
+    /// Whether probes have more than doubled the size, so that this was no window, or is no more.
+    pub(super) fn is_outgrown(&self) -> bool {
+        self.extra > self.size
+    }
+
     /// Whether the next burst tries a period that has not worked yet.
     pub(super) fn is_on_trial(&self) -> bool {
-        self.proven.is_none_or(|proven| self.period < proven)
+        self.worked.last().is_none_or(|worked| self.period < *worked)
     }
 
     /// The server was still shut after one period.
-    pub(super) fn lengthen(&mut self, hint: Option<Hint>, log: &mut Log) {
+    fn lengthen(&mut self, round: &Round, log: &mut Log) {
         let tried = self.period;
         self.too_short = tried;
-        self.is_told = hint.is_some();
-        let period = match (hint, self.proven.filter(|proven| *proven > tried)) {
+        self.is_told = round.hint.is_some();
+        self.worked.retain(|worked| *worked > tried);
+        let period = match (round.hint, self.worked.last()) {
             (Some(hint), _) => {
                 let (low, high) = (tried + hint.at_least, tried + hint.at_most);
-                self.cycle = CYCLE.max(self.size * 20.0 * (high - low) / high);
+                self.cycle = CYCLE.max(self.size * 20.0 * hint.doubt() / high);
                 roundest(low, high).unwrap_or(high)
             }
-            (None, Some(proven)) => proven,
+            (None, Some(worked)) => *worked,
             (None, None) => {
-                let grown = tried * (1.0 + self.growth);
-                self.growth = (self.growth * 3.0).min(1.0);
-                roundest(tried + (grown - tried) * 0.4, grown * 1.1).unwrap_or(grown)
+                let growth = round.growth().min(1.2);
+                let (low, high) = (tried * (1.0 + growth * 0.4), tried * (1.0 + growth * 1.3));
+                roundest(low, high).unwrap_or(high.ceil())
             }
         };
-        self.proven.take_if(|proven| *proven <= tried);
-        self.since_refusal = 0.0;
         self.set_period(period, log);
     }
 
     /// A burst has gone through after one period. The next may try a shorter one.
-    pub(super) fn prove(&mut self, log: &mut Log) {
-        let is_first = self.proven.replace(self.period).is_none();
-        self.growth = 0.03;
-        if !self.is_told && self.too_short < self.period * PRECISION {
-            let is_round = is_first && self.period.fract() == 0.0;
-            let just_under = self.period * PRECISION;
-            let trial = if is_round { just_under } else { self.too_short.midpoint(self.period) };
+    fn on_burst(&mut self, log: &mut Log) {
+        self.surprises = self.surprises.saturating_sub(1);
+        let is_first = self.worked.is_empty();
+        if self.is_on_trial() {
+            self.worked.push(self.period);
+        }
+        // A round guess that works is probably exact, which one try just under it will show.
+        let just_under = (self.period * PRECISION).floor();
+        let trial = if is_first { just_under } else { self.too_short.midpoint(self.period).ceil() };
+        if !self.is_told && trial > self.too_short && trial <= just_under {
             self.set_period(trial, log);
         }
     }
 
-    /// Takes in a refusal of a probe, if it was one. `spent` is what the window held before it.
-    pub(super) fn refuses_probe(&mut self, spent: f64) -> bool {
-        let was_probe = self.extra > 0.0 && spent >= self.size;
-        if was_probe {
-            self.size = spent.min(self.size + self.extra);
+    /// Takes in a refusal that came `in_burst` requests into a burst, with `spent` in the window.
+    /// Returns `false` if the server does not behave like a window after all.
+    pub(super) fn on_refusal(
+        &mut self,
+        (round, place): (&Round, Place),
+        in_burst: f64,
+        spent: f64,
+        log: &mut Log,
+    ) -> bool {
+        let extra = std::mem::take(&mut self.extra);
+        let unjudged = std::mem::take(&mut self.unjudged);
+        self.since_refusal = 0.0;
+        if place == Place::First && extra > 0.0 && in_burst >= 1.0 {
+            self.size = spent.clamp(self.size, self.size + extra - 1.0);
+            (self.cycle, self.unjudged) = (self.cycle.max(CYCLE), unjudged);
+            return true;
         }
-        (self.extra, self.since_refusal) = (0.0, 0.0);
-        was_probe
+        let is_trial = self.is_on_trial() && !self.worked.is_empty();
+        // Knocking is how a period is found, unless the server has said when to come back.
+        self.surprises += if (place == Place::First || self.is_told) && !is_trial { 3 } else { 0 };
+        if in_burst < 1.0 || is_trial {
+            self.lengthen(round, log);
+        } else if in_burst > (self.size / 8.0).max(2.0) && in_burst < self.size {
+            self.size = in_burst;
+            log.forget_before(round.run.at);
+        } else {
+            return false;
+        }
+        self.surprises < 5
     }
 
     #[inline]
     pub(super) fn next(&mut self, log: &mut Log, now: Instant) -> Option<Instant> {
         let opens = log.next(self.size + self.extra - 1.0, now)?;
-        if self.since_refusal < self.cycle || self.is_on_trial() {
+        // Short waits within a burst only keep to the pattern.
+        if (opens - now).as_secs_f64() < self.period / 8.0 {
             return Some(opens);
         }
-        Some(self.probe_at.min(opens)).filter(|at| *at > now)
+        if now < self.admitted_at {
+            return Some(self.admitted_at.min(opens));
+        }
+        if self.unjudged >= self.size / 2.0 && self.since_refusal >= self.cycle {
+            return None;
+        }
+        if self.unjudged >= self.size / 2.0 {
+            self.unjudged = 0.0;
+            self.on_burst(log);
+            return self.next(log, now);
+        }
+        Some(opens)
     }
 
     /// Counts a request that is not yet in the log.
     #[inline]
     pub(super) fn spend(&mut self, log: &mut Log, silence: Duration, now: Instant) {
         self.since_refusal += 1.0;
+        self.unjudged += 1.0;
+        self.admitted_at = after(now, silence);
         if log.spent(now) + 1.0 > self.size + self.extra {
             self.extra += (self.extra / 2.0).ceil().max(1.0);
-            self.probe_at = after(now, silence);
         }
     }
 }

@@ -27,6 +27,11 @@ const RESERVE_SECONDS: f64 = 0.25;
 /// What refusals have added to the reserve fades by this much with each report.
 const CAUTION_MEMORY: f64 = 0.995;
 
+/// However little of the quota is ours, we keep sending, or we would never hear that it has changed.
+const MAX_FACTOR: f64 = 256.0;
+
+const MIN_FACTOR: f64 = 0.02;
+
 /// A report that is off by this share of the limit is believed only when the next agrees.
 const IMPLAUSIBLE: f64 = 0.3;
 
@@ -36,6 +41,8 @@ pub(super) struct Mirror {
     scope: u64,
     pub(super) silent_answers: u32,
     counter: Counter,
+    /// The counter was taken to be steady and was not, so it is not taken to be again.
+    was_steady: bool,
     latest: Report,
     is_doubting: bool,
     /// What we sent between the latest report and the one that is being read.
@@ -65,6 +72,7 @@ impl Mirror {
             scope: quota.scope,
             silent_answers: 0,
             counter: Counter::Steady(Steady::new(report.limit)),
+            was_steady: false,
             latest: *report,
             is_doubting: true,
             covered: Spent::default(),
@@ -220,14 +228,31 @@ impl Mirror {
             seconds: (report.sent - self.latest.sent).as_secs_f64(),
         };
         if drained.is_some() && !is_first && report.limit == self.latest.limit {
-            self.drain.observe(span, later.len() as f64, noise, self.is_blind(cost));
+            let range = match self.resource {
+                Resource::Requests if report.reset.is_some() => 1.0..=MAX_FACTOR,
+                _ if self.is_blind(cost) => MIN_FACTOR..=f64::MAX,
+                _ => MIN_FACTOR..=MAX_FACTOR,
+            };
+            self.drain.observe(span, later.len() as f64, noise, range);
+        }
+        if let (Counter::Stepped(stepped), Resource::Requests) = (&mut self.counter, self.resource)
+        {
+            stepped.look_for_trickle(&self.latest, &report, span.requests);
         }
         (self.latest, self.is_doubting) = (report, false);
         self.caution *= CAUTION_MEMORY;
         if let Counter::Steady(steady) = &mut self.counter
             && !steady.learn_rate(&report, now)
         {
+            self.was_steady = true;
             self.become_stepped(&report, later, estimator);
+        }
+        if matches!(&self.counter, Counter::Stepped(stepped) if stepped.trickles())
+            && !self.was_steady
+        {
+            let mut steady = Steady::new(report.limit);
+            steady.learn_rate(&report, now);
+            (self.counter, self.drain) = (Counter::Steady(steady), Drain::new(self.charging()));
         }
         self.anchor(cost, later, estimator);
     }
@@ -245,10 +270,9 @@ impl Mirror {
                 let spare = (steady.rate - self.drain.others_per_second()) * self.drain.factor();
                 let bucket = &mut steady.bucket;
                 bucket.capacity = report.limit;
-                bucket.rate = match self.drain.factor() > 1.0 {
-                    true => spare.clamp(steady.rate * 0.5, steady.rate),
-                    false => steady.rate,
-                };
+                let share = 1.0 / self.drain.factor().max(1.0);
+                let spare = if share < 1.0 { spare } else { steady.rate };
+                bucket.rate = spare.clamp(steady.rate * (1.0 - share * 0.8), steady.rate);
                 bucket.set(report.remaining - unmatched, report.sent);
                 later.into_iter().for_each(|(at, weight)| bucket.take(weight, at));
             }
@@ -256,31 +280,25 @@ impl Mirror {
         }
     }
 
-    /// Whether this limit is why the attempt was refused.
+    /// Whether this limit, reported as `quota`, is why a request of `cost` was refused.
     pub(super) fn explain(
         &mut self,
-        attempt: Returned,
-        quota: Option<&Quota>,
+        cost: Option<Cost>,
+        quota: &Quota,
         estimator: &Estimator,
-        now: Instant,
     ) -> bool {
-        let amount = self.amount(attempt.cost, estimator);
-        let reported = quota.and_then(|quota| quota.remaining).map(|remaining| remaining as f64);
-        let is_short = match (reported, self.resource) {
-            (Some(remaining), Resource::Requests) => remaining < 1.0,
+        let amount = self.amount(cost, estimator);
+        let needed = match cost {
+            _ if self.resource == Resource::Requests => 1.0,
             // The estimate may be low, and the provider may want room for the whole cap.
-            (Some(remaining), _) => {
-                let most =
-                    attempt.cost.map_or(0.0, |cost| estimator.expect(cost).charge(Charging::Sum));
-                remaining < 2.0 * amount.max(most) + self.latest.rounding
-            }
-            (None, _) => false,
+            Some(cost) => 2.0 * estimator.expect(cost).charge(Charging::Sum) + self.latest.rounding,
+            None => 2.0 * amount + self.latest.rounding,
         };
+        let is_short = quota.remaining.is_some_and(|remaining| (remaining as f64) < needed);
         if is_short {
-            let weight = self.weight(attempt.cost, estimator);
-            self.caution = (self.caution + (amount * weight).sqrt() * 0.5).min(self.latest.limit);
+            let spread = (amount * self.weight(cost, estimator)).sqrt();
+            self.caution = (self.caution + spread * 0.5).min(self.latest.limit);
         }
-        let _ = now;
         is_short
     }
 

@@ -3,6 +3,8 @@
 //! The factor is above 1 when others draw on the same quota or our estimates are low, and below 1
 //! when the provider charges less than we think. One number serves for all three.
 
+use std::ops::RangeInclusive;
+
 use crate::rate_limit::charge::Charging;
 
 /// What we expect to have spent, under each way of [charging](Charging::ALL).
@@ -13,11 +15,6 @@ const MEMORY_REQUESTS: f64 = 12.0;
 
 /// The fit of each way of charging fades by this much with each report.
 const FIT_MEMORY: f64 = 0.98;
-
-/// However little of the quota is ours, we keep sending, or we would never hear that it has changed.
-const MAX_FACTOR: f64 = 256.0;
-
-const MIN_FACTOR: f64 = 0.02;
 
 /// What happened between two reports.
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +31,7 @@ pub(super) struct Drain {
     /// For each way of charging, the sums of `drained * ours` and of `ours * ours`.
     fit: [(f64, f64); Charging::ALL.len()],
     best: usize,
+    requests: f64,
     factor: f64,
 }
 
@@ -43,6 +41,7 @@ impl Drain {
             recent: Span { drained: 0.0, ours: Spent::default(), requests: 0.0, seconds: 0.0 },
             fit: Default::default(),
             best: Charging::ALL.iter().position(|each| *each == charging).unwrap_or(0),
+            requests: 0.0,
             factor: 1.0,
         }
     }
@@ -69,9 +68,16 @@ impl Drain {
     }
 
     /// Takes in a span. `in_flight` is how far reports lag behind, `noise` is how wrong a
-    /// report may be, and `is_blind` means that we have no estimate but the count of requests.
-    pub(super) fn observe(&mut self, span: Span, in_flight: f64, noise: f64, is_blind: bool) {
+    /// report may be, and `range` is what the factor can be.
+    pub(super) fn observe(
+        &mut self,
+        span: Span,
+        in_flight: f64,
+        noise: f64,
+        range: RangeInclusive<f64>,
+    ) {
         let keep = (-span.requests.max(0.5) / (in_flight / 2.0).max(MEMORY_REQUESTS)).exp();
+        self.requests += span.requests;
         let recent = &mut self.recent;
         recent.drained = recent.drained * keep + span.drained;
         recent.requests = recent.requests * keep + span.requests;
@@ -84,9 +90,11 @@ impl Drain {
 
         let (ours, drained) = (self.pick(self.recent.ours), self.recent.drained);
         if ours > 0.0 {
-            let most = if is_blind { f64::MAX } else { MAX_FACTOR };
             let nearest_to_ours = ours.clamp(drained - noise, drained + noise);
-            self.factor = (nearest_to_ours / ours).clamp(MIN_FACTOR, most);
+            // To spend more than our estimates allow is a risk, so that takes more evidence.
+            let least =
+                (in_flight + MEMORY_REQUESTS) / (in_flight + MEMORY_REQUESTS + self.requests);
+            self.factor = (nearest_to_ours / ours).max(least).clamp(*range.start(), *range.end());
         }
     }
 

@@ -9,6 +9,7 @@ mod counter;
 mod drain;
 mod steady;
 mod stepped;
+mod timing;
 
 use std::collections::VecDeque;
 
@@ -17,6 +18,7 @@ use tokio::time::Instant;
 use self::{
     clock::{ResetSpan, ServerClock},
     counter::Mirror,
+    timing::Timing,
 };
 use super::{
     Learned,
@@ -40,6 +42,10 @@ const STEPS_PER_REQUEST: usize = 32;
 
 /// A limit that this many answers in a row have not mentioned is gone.
 const MAX_SILENT_ANSWERS: u32 = 64;
+
+/// Mirrors that miss this often, as they do in a crowd, get help from the blind learner.
+const MAX_MISSES: f64 = 3.0;
+const MISS_MEMORY: f64 = 0.98;
 
 /// One limit, as one response reported it.
 #[derive(Clone, Copy, Debug)]
@@ -76,6 +82,11 @@ pub(super) struct Mirrors {
     first_unreported: u64,
     steps: usize,
     clock: ServerClock,
+    timing: Timing,
+    /// Refusals that the mirrors should have foreseen, fading with each request.
+    misses: f64,
+    /// Requests sent from here on could have learned from the first report and the latest miss.
+    since: Option<Instant>,
 }
 
 /// An attempt that has come back.
@@ -107,6 +118,7 @@ impl Mirrors {
     pub(super) fn spend(&mut self, cost: Option<Cost>, estimator: &Estimator, now: Instant) {
         self.mirrors.iter_mut().for_each(|mirror| mirror.spend(cost, estimator, now));
         self.unreported.push_back(Sent { at: now, cost, is_void: false });
+        self.misses *= MISS_MEMORY;
         self.steps = (self.steps + STEPS_PER_REQUEST).min(MAX_UNREPORTED);
         if self.unreported.len() > MAX_UNREPORTED {
             self.cover(self.first_unreported, estimator);
@@ -127,18 +139,24 @@ impl Mirrors {
     #[inline]
     pub(super) fn observe(
         &mut self,
-        attempt: Returned,
+        mut attempt: Returned,
         quotas: &Quotas,
         estimator: &Estimator,
         now: Instant,
     ) {
-        if attempt.number < self.first_unreported || (quotas.is_empty() && attempt.was_refused) {
+        if quotas.is_empty() && (attempt.was_refused || self.mirrors.is_empty()) {
+            if !attempt.was_refused {
+                self.cover(attempt.number, estimator);
+            }
             return;
         }
-        if quotas.is_empty() && self.mirrors.is_empty() {
-            return self.cover(attempt.number, estimator);
+        let sent = self.first_unreported + self.unreported.len() as u64;
+        if !attempt.was_refused && self.timing.observe(attempt.number, quotas) {
+            attempt = Returned { number: sent - 1, sent: now, ..attempt };
+        } else if attempt.number < self.first_unreported {
+            return;
         }
-        let later = self.unreported.len() - (attempt.number - self.first_unreported) as usize;
+        let later = (sent - 1 - attempt.number) as usize;
         match self.steps.checked_sub(later) {
             Some(steps) => self.steps = steps,
             None if attempt.was_refused => {}
@@ -188,6 +206,7 @@ impl Mirrors {
             Refill::Window => Charging::Sum,
         };
         if let Some(report) = read(quota, 0.0, attempt, &self.clock, now) {
+            self.since.get_or_insert(now);
             self.mirrors.push(Mirror::new(quota, &report, charging, &self.unreported, estimator));
         }
     }
@@ -205,7 +224,8 @@ impl Mirrors {
         }
     }
 
-    /// Whether a reported limit is why the attempt was refused. That limit then keeps more in reserve.
+    /// Whether a reported limit is why the attempt was refused, and its mirror can be trusted to
+    /// prevent the next. That mirror then keeps more in reserve.
     pub(super) fn explain(
         &mut self,
         attempt: Returned,
@@ -213,12 +233,17 @@ impl Mirrors {
         estimator: &Estimator,
         now: Instant,
     ) -> bool {
-        let mut explained = false;
+        let mut is_explained = false;
         for mirror in &mut self.mirrors {
             let quota = quotas.iter().find(|quota| mirror.is_of(quota));
-            explained |= mirror.explain(attempt, quota, estimator, now);
+            is_explained |=
+                quota.is_some_and(|quota| mirror.explain(attempt.cost, quota, estimator));
         }
-        explained
+        if is_explained && self.since.is_some_and(|since| attempt.sent >= since) {
+            self.misses += 1.0;
+            self.since = Some(now);
+        }
+        is_explained && self.misses < MAX_MISSES
     }
 
     /// The cost and the limit, if a request was refused by a limit that was full and is too small.

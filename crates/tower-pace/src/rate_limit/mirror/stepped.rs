@@ -32,6 +32,9 @@ pub(super) struct Stepped {
     reported_reset: Option<Instant>,
     /// Refusals in windows that we had taken to be fresh.
     false_dawns: u32,
+    /// Reports that showed quota coming back before anything that we sent could have expired.
+    trickles: u32,
+    first_sent: Instant,
 }
 
 impl Stepped {
@@ -45,6 +48,8 @@ impl Stepped {
             ours: Log::new(seconds(1.0 + TIMER_SLACK)),
             reported_reset: None,
             false_dawns: 0,
+            trickles: 0,
+            first_sent: report.sent,
         }
     }
 
@@ -54,6 +59,19 @@ impl Stepped {
 
     fn is_fixed(&self) -> bool {
         self.false_dawns < 2
+    }
+
+    /// Whether it is a refilling bucket after all, reported in the words for a window.
+    pub(super) fn trickles(&self) -> bool {
+        self.trickles >= 3
+    }
+
+    /// Compares two reports of a limit on requests, between which `admitted` were admitted.
+    pub(super) fn look_for_trickle(&mut self, before: &Report, after: &Report, admitted: f64) {
+        let first_reset = self.first_sent + self.ours.window().mul_f64(0.9);
+        let is_early =
+            before.reset.is_some_and(|reset| after.sent < reset.earliest.min(first_reset));
+        self.trickles += u32::from(is_early && before.remaining - after.remaining < admitted);
     }
 
     fn learn_period(&mut self, report: &Report) {

@@ -1,0 +1,67 @@
+//! Finds out which moment a provider's reports describe: the admission or the response.
+//!
+//! A counter moves little from one moment to the next. So reports that were taken on admission
+//! are smooth in the order sent, and those taken for the response are smooth in the order received.
+
+use crate::signal::Quotas;
+
+/// Reports are remembered for this many requests, to meet those of their neighbours.
+const REMEMBERED: usize = 128;
+
+/// Each step counts this much in the running means.
+const GAIN: f64 = 0.05;
+
+/// Pairs of neighbours that it takes to change the verdict.
+const EVIDENCE: u32 = 6;
+
+#[derive(Debug, Default)]
+pub(super) struct Timing {
+    /// The number and the level of recent requests, by number.
+    by_number: Vec<(u64, f64)>,
+    last_received: Option<f64>,
+    /// The mean step between neighbours in each order.
+    sent: Mean,
+    received: Mean,
+    is_at_response: bool,
+}
+
+#[derive(Debug, Default)]
+struct Mean {
+    value: f64,
+    count: u32,
+}
+
+impl Mean {
+    fn add(&mut self, sample: f64) {
+        self.count = self.count.saturating_add(1);
+        self.value += (sample - self.value) * GAIN.max(1.0 / f64::from(self.count));
+    }
+}
+
+impl Timing {
+    /// Takes in the report that came with the answer to request `number`, and says whether
+    /// reports describe the moment of the response.
+    #[inline]
+    pub(super) fn observe(&mut self, number: u64, quotas: &Quotas) -> bool {
+        let shares =
+            quotas.iter().filter_map(|q| Some(q.remaining? as f64 / q.limit?.max(1) as f64));
+        let level: f64 = shares.sum();
+        self.by_number.resize(REMEMBERED, (u64::MAX / 2, 0.0));
+        for neighbour in [number.wrapping_sub(1), number + 1] {
+            let (known, its_level) = self.by_number[neighbour as usize % REMEMBERED];
+            if known == neighbour {
+                self.sent.add((level - its_level).abs());
+            }
+        }
+        self.by_number[number as usize % REMEMBERED] = (number, level);
+        if let Some(last) = self.last_received.replace(level) {
+            self.received.add((level - last).abs());
+        }
+        let (ours, other) = match self.is_at_response {
+            true => (self.received.value, self.sent.value),
+            false => (self.sent.value, self.received.value),
+        };
+        self.is_at_response ^= self.sent.count >= EVIDENCE && other * 2.5 < ours;
+        self.is_at_response
+    }
+}
