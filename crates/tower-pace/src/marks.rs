@@ -1,6 +1,6 @@
 //! Extensions through which callers and layers tell other layers about a request.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use http::Extensions;
 use parking_lot::Mutex;
@@ -58,6 +58,11 @@ impl fmt::Debug for Settlement {
         f.debug_struct("Settlement").finish_non_exhaustive()
     }
 }
+
+/// Response extension from the client: how long the attempt that got this response was on the
+/// wire. Time in queues and earlier attempts are not in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Latency(pub Duration);
 
 /// Request extension: the model that a request names. Providers keep separate limits for each.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

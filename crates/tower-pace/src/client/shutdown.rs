@@ -9,12 +9,13 @@ use std::{
     task::{Context, Poll},
 };
 
-use http::Request;
+use http::{Request, Response};
 use pin_project_lite::pin_project;
+use tokio::time::Instant;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tower::{Service, ServiceExt, util::Oneshot};
 
-use crate::{BoxError, Reason, Rejected};
+use crate::{BoxError, Reason, Rejected, marks::Latency};
 
 #[derive(Debug, Default)]
 pub(super) struct Shutdown {
@@ -66,7 +67,10 @@ impl<S> Clone for Wire<S> {
     }
 }
 
-impl<S: Service<Request<B>, Error = BoxError> + Clone, B> Service<Request<B>> for Wire<S> {
+impl<S, B, R> Service<Request<B>> for Wire<S>
+where
+    S: Service<Request<B>, Response = Response<R>, Error = BoxError> + Clone,
+{
     type Response = S::Response;
     type Error = BoxError;
     type Future = WireFuture<Oneshot<S, Request<B>>>;
@@ -80,7 +84,7 @@ impl<S: Service<Request<B>, Error = BoxError> + Clone, B> Service<Request<B>> fo
         if stopped.is_cancelled() {
             return WireFuture { call: None, sending: None };
         }
-        let sending = Some(Sending::new(&request));
+        let sending = Some((Sending::new(&request), Instant::now()));
         WireFuture { call: Some(inner.clone().oneshot(request)), sending }
     }
 }
@@ -90,18 +94,20 @@ pin_project! {
         // `None` if the client had stopped.
         #[pin]
         call: Option<F>,
-        sending: Option<Sending>,
+        sending: Option<(Sending, Instant)>,
     }
 }
 
-impl<T, F: Future<Output = Result<T, BoxError>>> Future for WireFuture<F> {
+impl<R, F: Future<Output = Result<Response<R>, BoxError>>> Future for WireFuture<F> {
     type Output = F::Output;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
         let Some(call) = this.call.as_pin_mut() else { return Poll::Ready(Err(refusal())) };
-        let outcome = std::task::ready!(call.poll(cx));
-        *this.sending = None;
+        let mut outcome = std::task::ready!(call.poll(cx));
+        if let (Some((_, sent)), Ok(response)) = (this.sending.take(), &mut outcome) {
+            response.extensions_mut().insert(Latency(sent.elapsed()));
+        }
         Poll::Ready(outcome)
     }
 }
