@@ -123,7 +123,7 @@ fn hopeless_connect(cause: Cause<'_>) -> Option<Signal> {
         return Some(signal);
     }
     let message = cause.to_string();
-    if message.ends_with("proxy authentication required") {
+    if message.ends_with("proxy authorization required") {
         return Some(Signal { verdict: Verdict::RouteRefused, ..UNSENT });
     }
     BAD_URL.iter().any(|start| message.starts_with(start)).then_some(UNSENDABLE)
