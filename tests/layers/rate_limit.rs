@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use http::Request;
 use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, ServiceExt};
@@ -180,6 +180,18 @@ async fn a_large_request_at_the_back_does_not_delay_the_head() {
     let service = (tokens_per_second(100), ConcurrencyLimitLayer::new(1)).layer(api.clone());
     join_all([90, 1, 100].map(|cost| service.send(costing("/", cost)))).await;
     assert_eq!(api.times()[..2], [0, 100]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_displaced_head_does_not_slip_into_the_line_below() {
+    let (limiter, permits) = (RateLimitLayer::new(), ConcurrencyLimitLayer::new(1));
+    let service = (&limiter, &permits).layer(Api::script([ok().after(NEVER)]));
+    let mut calls = [0, 0, 1].map(|rank| service.send(marked(get(), Priority(rank))));
+    assert!(calls.iter_mut().all(|call| call.now_or_never().is_none()));
+    let [holder, mut displaced, mut urgent] = calls;
+    drop(holder);
+    assert!((&mut urgent).now_or_never().is_none() && (&mut displaced).now_or_never().is_none());
+    assert_eq!((limiter.handle().queued(), permits.queued(), permits.in_flight()), (1, 0, 1));
 }
 
 #[tokio::test(start_paused = true)]

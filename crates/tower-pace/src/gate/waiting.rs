@@ -20,8 +20,9 @@ use crate::{
 pub(crate) struct Waiting<P: Policy, S, B> {
     gate: Arc<Gate<P>>,
     inner: S,
-    /// The inner service has been polled, so it may hold a reservation or a waker for us.
-    inner_is_polled: bool,
+    /// The gate's count of admissions when the inner service was last polled. If it has been, it
+    /// may hold a reservation or a waker for us.
+    polled_at: Option<u64>,
     request: Option<Request<B>>,
     /// Taken at the first poll, so that a future that nobody polls blocks nobody.
     place: Option<Place>,
@@ -44,7 +45,7 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
         Self {
             gate,
             inner,
-            inner_is_polled: false,
+            polled_at: None,
             give_up: SendBy::of(request.extensions()),
             request: Some(request),
             place: None,
@@ -63,11 +64,16 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
         let place = self.join(cx.waker()).map_err(|full| self.gate.reject(full))?;
         let subject = self.request.as_ref().and_then(subject::<P, B>);
         loop {
-            let turn = match self
-                .take_turn(place, None, cx, |state, demand, now| state.policy.check(demand, now))
-            {
-                Turn::Go(()) => {
-                    self.inner_is_polled = true;
+            let check = |state: &mut State<P>, demand: &Demand, now: &Now| {
+                state.policy.check(demand, now).map(|()| state.admissions)
+            };
+            let turn = match self.take_turn(place, None, cx, check) {
+                Turn::Go(admissions) => {
+                    // It was displaced, and is the head again before it could notice. A gate below
+                    // would take it for overtaken and queue it, after it had spent its quota here.
+                    if self.polled_at.replace(admissions).is_some_and(|then| then != admissions) {
+                        self.inner = self.inner.clone();
+                    }
                     if self.inner.poll_ready(cx).map_err(Into::into)?.is_pending() {
                         ready!(self.poll_wait(None, cx));
                         Turn::Refuse(Rejected::new(Reason::NotReady, None))
@@ -86,7 +92,7 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
                 }
                 Turn::Refuse(rejected) => return Poll::Ready(Err(self.gate.reject(rejected))),
                 Turn::Wait(until) => {
-                    if std::mem::take(&mut self.inner_is_polled) {
+                    if self.polled_at.take().is_some() {
                         self.inner = self.inner.clone();
                     }
                     ready!(self.poll_wait(until, cx));
