@@ -53,7 +53,8 @@ async fn the_tail_of_a_job_does_not_wait_for_a_slow_route() {
 async fn when_every_route_is_busy_a_request_waits_calmly_for_the_soonest() {
     let joins = Arc::new(AtomicUsize::new(0));
     let count = Arc::clone(&joins);
-    let slow = |index, hours: u32| route(index).requests(Rate::new(1, hours * 3_600 * SECOND).unwrap());
+    let slow =
+        |index, hours: u32| route(index).requests(Rate::new(1, hours * 3_600 * SECOND).unwrap());
     let builder = Client::builder().route(slow(0, 2)).route(slow(1, 1)).on_event(move |event| {
         count.fetch_add(usize::from(*event == Event::Queued), Relaxed);
     });
