@@ -2,7 +2,9 @@
 #![allow(clippy::unwrap_used)]
 
 mod addressing;
+mod chat;
 mod failover;
 mod repeating;
 mod sharing;
+mod streams;
 mod support;

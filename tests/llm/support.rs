@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::{Request, Response};
 use tokio::{task::JoinSet, time::Instant};
 use tower::{ServiceExt, service_fn};
-use tower_pace::{Body, BoxError, Client, Route, client::Builder, route::RouteName};
+use tower_pace::{Body, BoxError, Client, Route, client::Builder, llm, route::RouteName};
 use tower_pace_sim::{Chat, Dialect, Limit, Provider};
 
 pub(crate) const SECOND: Duration = Duration::from_secs(1);
@@ -105,4 +105,22 @@ pub(crate) fn status(code: u16) -> Result<Response<Body>, BoxError> {
 pub(crate) fn post(url: &str, json: &str) -> Request<Body> {
     let request = Request::post(url).header("content-type", "application/json");
     request.body(json.to_owned().into()).unwrap()
+}
+
+pub(crate) fn reply(
+    code: u16,
+    kind: &str,
+    body: impl Into<Body>,
+) -> Result<Response<Body>, BoxError> {
+    Ok(Response::builder().status(code).header("content-type", kind).body(body.into())?)
+}
+
+pub(crate) const KEY: &str = "sk-very-secret";
+
+pub(crate) fn chat<S>(service: S) -> llm::Chat<S> {
+    llm::Chat::builder().base_url("http://0.test/v1").api_key(KEY).build(service).unwrap()
+}
+
+pub(crate) fn hello() -> llm::ChatRequest {
+    llm::ChatRequest::new("m").user("Hello there")
 }

@@ -27,3 +27,19 @@ pub(crate) fn key_value(header: &HeaderName, key: &str) -> Result<HeaderValue, I
     value.set_sensitive(true);
     Ok(value)
 }
+
+/// Response extension: the key that a route put on the request, so that errors can leave it out.
+#[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "llm"), expect(dead_code))]
+pub(crate) struct SentKey(pub(crate) HeaderValue);
+
+/// `text` without the key that `value` carries.
+#[cfg(feature = "llm")]
+pub(crate) fn redact(text: &str, value: Option<&HeaderValue>) -> String {
+    /// Anything shorter is a placeholder for a local server, and would match ordinary words.
+    const SHORTEST_KEY: usize = 6;
+
+    let value = value.and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let key = value.strip_prefix("Bearer ").unwrap_or(value);
+    if key.len() < SHORTEST_KEY { text.to_owned() } else { text.replace(key, "[key]") }
+}

@@ -1,4 +1,6 @@
-//! What the layers need to know about LLM calls: which are safe to repeat, and what each costs.
+//! LLM calls: which are safe to repeat, what each costs, and a typed client for [`chat`].
+
+pub mod chat;
 
 mod describe;
 mod effects;
@@ -7,6 +9,7 @@ mod estimate;
 mod model;
 mod usage;
 
+pub use chat::{Chat, ChatRequest};
 pub use describe::{Describe, DescribeLayer, Metered, ResponseFuture};
 pub use endpoint::{is_generation, model_in_path};
 pub use estimate::{Estimate, estimate};

@@ -86,6 +86,11 @@ impl BaseUrl {
                 == self.authority.port_u16().unwrap_or(default_port)
     }
 
+    #[cfg(feature = "llm")]
+    pub(crate) fn has_origin_of(&self, other: &Self) -> bool {
+        other.join("").is_ok_and(|uri| self.is_origin_of(&uri))
+    }
+
     /// The path that [`join`](Self::join) would turn into that of `uri`, if it is under this base.
     pub(super) fn unjoin(&self, uri: &Uri) -> Option<String> {
         let rest = below(uri.path(), &self.path).filter(|_| self.is_origin_of(uri))?;

@@ -211,7 +211,7 @@ impl Journey {
         let name = self.shared.targets[route].name.clone();
         let (mut outcome, mut notes) = outcome::take_notes(outcome);
         if let Ok(response) = &mut outcome {
-            response.extensions_mut().insert(name.clone());
+            self.shared.targets[route].sign(response.extensions_mut());
         }
         let cause = Cause::of(&outcome, outcome::signal(&outcome));
         let (setback, strikes) = match outcome::rejection(&outcome) {

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use bytes::Bytes;
 use http::{
-    HeaderName, HeaderValue, Request,
+    Extensions, HeaderName, HeaderValue, Request,
     header::{CONTENT_LENGTH, HOST},
     request::Parts,
 };
@@ -13,7 +13,7 @@ use super::{BaseUrl, base_url};
 use crate::{
     InvalidSetting,
     body::Replay,
-    credential::{CREDENTIAL_HEADERS, key_value},
+    credential::{CREDENTIAL_HEADERS, SentKey, key_value},
     marks::RouteName,
 };
 
@@ -80,6 +80,14 @@ impl Target {
         rewrite: impl Fn(&mut Parts, &[u8]) -> Option<Bytes> + Send + Sync + 'static,
     ) -> Self {
         Self { rewrite: Some(Arc::new(rewrite)), ..self }
+    }
+
+    /// Marks a response as this route's.
+    pub(super) fn sign(&self, response: &mut Extensions) {
+        response.insert(self.name.clone());
+        if let Some((_, key)) = &self.key {
+            response.insert(SentKey(key.clone()));
+        }
     }
 
     /// Makes the request that this route gets. `routes` are all of them, this one included.

@@ -131,11 +131,14 @@ impl Events {
     pub(crate) fn next(&mut self, chunk: &mut &[u8]) -> Option<MessageEvent> {
         loop {
             if let Ok(SseEvent::Message(event)) = self.0.next(chunk)?
-                && event.event != "ping"
-                && !event.data.trim_ascii().is_empty()
+                && !is_keep_alive(&event)
             {
                 return Some(event);
             }
         }
     }
+}
+
+pub(crate) fn is_keep_alive(event: &MessageEvent) -> bool {
+    event.event == "ping" || event.data.trim_ascii().is_empty()
 }

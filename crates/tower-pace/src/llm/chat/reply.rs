@@ -1,0 +1,146 @@
+//! Turns a response into a value or an error.
+
+use std::time::Duration;
+
+use http::{HeaderValue, Response, response::Parts};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::{ApiError, Error};
+use crate::{
+    Body,
+    body::Peek,
+    credential::{SentKey, redact},
+    marks::{Attempt, RouteName},
+    route::Trail,
+    signal::{ErrorBody, Signal, payload::Format},
+};
+
+/// The most that is held of an answer, or of one event. Embeddings in bulk come closest.
+pub(super) const LARGEST_ANSWER: usize = 256 << 20;
+
+/// A failure's body is read within these, since it may never end.
+const LARGEST_FAILURE: usize = 64 << 10;
+const FAILURE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The characters that are shown of a body that is not what was expected.
+const EXCERPT: usize = 200;
+
+const REQUEST_ID_HEADERS: [&str; 4] =
+    ["x-request-id", "request-id", "apim-request-id", "x-amzn-requestid"];
+
+/// How a response came about.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// The provider's id for the request, which its support asks for.
+    pub request_id: Option<String>,
+    /// The attempts that were sent.
+    pub attempts: u32,
+    /// The route that answered, if there are routes.
+    pub route: Option<RouteName>,
+    /// What went wrong on each route, if anything did.
+    pub trail: Option<Trail>,
+}
+
+/// The head of a response, and what it takes to make errors about its body.
+pub(super) struct Reply {
+    head: Response<()>,
+    pub(super) receipt: Receipt,
+    /// Some providers quote the key that they were sent.
+    key: Option<HeaderValue>,
+}
+
+impl Reply {
+    pub(super) fn new(mut head: Parts, key: Option<HeaderValue>) -> Self {
+        let id = REQUEST_ID_HEADERS.iter().find_map(|name| head.headers.get(*name)?.to_str().ok());
+        let receipt = Receipt {
+            request_id: id.map(str::to_owned),
+            attempts: Attempt::number(&head.extensions),
+            route: head.extensions.remove(),
+            trail: head.extensions.remove(),
+        };
+        let key = head.extensions.remove().map(|SentKey(routes)| routes).or(key);
+        Self { head: Response::from_parts(head, ()), receipt, key }
+    }
+
+    pub(super) fn is_success(&self) -> bool {
+        self.head.status().is_success()
+    }
+
+    pub(super) fn is_event_stream(&self) -> bool {
+        Format::of(self.head.headers()) == Some(Format::EventStream)
+    }
+
+    /// The error for a response whose status is not a success.
+    pub(super) async fn failure(&self, body: Body) -> Error {
+        let body = Peek::new(body, LARGEST_FAILURE, FAILURE_TIMEOUT).await;
+        self.api_error(self.error_in(body.prefix()).unwrap_or_else(|| {
+            let mut error = ErrorBody::default();
+            error.message = Some(self.excerpt(body.prefix())).filter(|text| !text.is_empty());
+            error
+        }))
+    }
+
+    pub(super) async fn json<T: DeserializeOwned>(&self, body: Body) -> Result<T, Error> {
+        let body = match Limited::new(body, LARGEST_ANSWER).collect().await {
+            Ok(body) => body.to_bytes(),
+            Err(error) if error.is::<LengthLimitError>() => return Err(too_large()),
+            Err(error) => return Err(Error::Cut(error)),
+        };
+        self.error_in(&body).map_or_else(|| self.decode(&body), |error| Err(self.api_error(error)))
+    }
+
+    pub(super) fn decode<T: DeserializeOwned>(&self, json: &[u8]) -> Result<T, Error> {
+        serde_json::from_slice(json).map_err(|problem| {
+            // What is not an answer and has an `error` is one, whatever else it has.
+            let root = serde_json::from_slice(json).unwrap_or_default();
+            self.error_member(&root).unwrap_or_else(|| {
+                let problem = self.excerpt(problem.to_string().as_bytes());
+                Error::Unreadable(format!("{problem}, in {:?}", self.excerpt(json)))
+            })
+        })
+    }
+
+    /// Fails if a choice, given as its finish reason and other members, ended in an error.
+    pub(super) fn check<'a>(
+        &self,
+        mut choices: impl Iterator<Item = (&'a Option<String>, &'a Map<String, Value>)>,
+    ) -> Result<(), Error> {
+        let failed = choices.find(|(reason, _)| reason.as_deref() == Some("error"));
+        let Some((_, members)) = failed else { return Ok(()) };
+        Err(self.error_member(members).unwrap_or_else(|| self.api_error(ErrorBody::default())))
+    }
+
+    fn error_member(&self, members: &Map<String, Value>) -> Option<Error> {
+        let envelope = serde_json::json!({ "error": members.get("error")? });
+        Some(self.api_error(ErrorBody::parse(envelope.to_string().as_bytes())?))
+    }
+
+    fn error_in(&self, body: &[u8]) -> Option<ErrorBody> {
+        ErrorBody::of_response(self.head.status(), self.head.headers(), body)
+    }
+
+    pub(super) fn api_error(&self, error: ErrorBody) -> Error {
+        let hide = |text: String| redact(&text, self.key.as_ref());
+        Error::Api(Box::new(ApiError {
+            status: self.head.status(),
+            code: error.code.or(error.kind).map(hide),
+            message: error.message.map(hide),
+            receipt: self.receipt.clone(),
+            verdict: Signal::of_response(&self.head).verdict,
+        }))
+    }
+
+    /// The start of a body, on one line.
+    fn excerpt(&self, body: &[u8]) -> String {
+        let start = String::from_utf8_lossy(&body[..body.len().min(LARGEST_FAILURE)]);
+        let text = redact(&start, self.key.as_ref());
+        text.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(EXCERPT).collect()
+    }
+}
+
+pub(super) fn too_large() -> Error {
+    Error::Unreadable(format!("it is over {} MiB", LARGEST_ANSWER >> 20))
+}
