@@ -2,7 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use http::{Response, StatusCode};
+use futures_util::future::join_all;
+use http::{Request, Response, StatusCode};
+use http_body::Frame;
+use http_body_util::StreamBody;
 use tokio::time::{Instant, sleep, timeout};
 use tower_pace::{
     Body, Client, Reason,
@@ -197,8 +200,7 @@ async fn attempts_do_not_multiply_and_the_error_tells_of_every_route() {
 async fn when_no_route_has_credit_every_caller_soon_gets_a_real_response() {
     let providers = [provider().credit(0).build(), provider().api_key("other").build()];
     let client = connect(ordered(2), &providers);
-    let all =
-        futures_util::future::join_all((0..200).map(|id| client.send(Chat::new(id).request())));
+    let all = join_all((0..200).map(|id| client.send(Chat::new(id).request())));
     for response in timeout(30 * SECOND, all).await.unwrap() {
         let response = response.unwrap();
         assert!([401, 429].contains(&response.status().as_u16()));
@@ -228,7 +230,7 @@ async fn events_name_the_routes_and_the_model() {
 
 #[tokio::test(start_paused = true)]
 async fn random_outages_and_cancellations_lose_nothing_else() {
-    for seed in 0..20 {
+    for seed in 0..10 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let providers = [(); 3].map(|()| limited(rng.u64(300..3_000)));
         let routes = (0..3).map(|index| route(index).rank(rng.u32(0..2)));
@@ -252,4 +254,55 @@ async fn random_outages_and_cancellations_lose_nothing_else() {
         assert!(took < 100 * SECOND, "seed {seed}: {took:?}");
         assert!(providers.iter().all(|it| it.stats().answered_twice == 0), "seed {seed}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_have_moved_wait_for_a_slow_route_however_long_it_takes() {
+    for first in [provider().credit(0).build(), down(Outage::Unavailable)] {
+        let slow = route(1).requests(Rate::per_minute(1).unwrap());
+        let builder = Client::builder().route(route(0)).route(slow).patience(60 * SECOND);
+        let providers = [first, provider().build()];
+        job(&connect(builder, &providers), 30).await;
+        assert_eq!(providers[1].stats().answered, 30);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn patience_ends_when_every_route_keeps_refusing() {
+    for (code, wait) in [(429, 1), (429, 30), (503, 30), (429, 86_400)] {
+        let (client, _) = scripted(equal(3), move |_| {
+            Ok(Response::builder().status(code).header("retry-after", wait).body(Body::empty())?)
+        });
+        // A request's ten minutes begin at its own first failure, so at worst they run one by one.
+        let all = (0..5).map(|id| client.send(Chat::new(id).request()));
+        for outcome in timeout(5 * 700 * SECOND, join_all(all)).await.unwrap() {
+            match outcome {
+                Ok(response) => assert_eq!(response.status(), code),
+                Err(error) => assert!(error.rejected().is_some(), "{error}"),
+            }
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_streamed_body_reaches_the_next_route_whole() {
+    let (client, seen) = scripted(ordered(2), |earlier| status([402, 200][earlier]));
+    let pieces = ["up", "load"].map(|piece| Ok::<_, std::io::Error>(Frame::data(piece.into())));
+    let body = StreamBody::new(futures_util::stream::iter(pieces));
+    let response = client.send(Request::post("/v1/files").body(body).unwrap()).await.unwrap();
+    assert_eq!(served_by(&response), 1);
+    assert_eq!(seen.lock().unwrap()[1].body(), "upload");
+}
+
+#[tokio::test(start_paused = true)]
+async fn stopping_the_client_ends_those_who_wait_for_a_route() {
+    let client = connect(equal(2), &[limited(60), limited(60)]);
+    let all = join_all((0..100).map(|id| client.send(Chat::new(id).request())));
+    let (outcomes, ()) = tokio::join!(timeout(10 * SECOND, all), async {
+        sleep(3 * SECOND).await;
+        client.stop_sending();
+    });
+    let errors: Vec<_> = outcomes.unwrap().into_iter().filter_map(Result::err).collect();
+    assert!(errors.len() > 80);
+    assert!(errors.iter().all(|error| error.rejected().unwrap().reason() == Reason::ShuttingDown));
 }

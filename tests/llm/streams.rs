@@ -186,3 +186,12 @@ async fn dropping_a_stream_closes_its_connection() {
     let (_, chunk) = timeout(60 * SECOND, async { tokio::join!(server, caller) }).await.unwrap();
     assert_eq!(chunk.text(), "Grüß ");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_first_event_that_is_slow_to_come_is_still_retried() {
+    let (client, _) = scripted(Client::builder(), |earlier| match earlier {
+        0 => events([vec![": queued\n\n".into(); 30], vec![OVERLOADED.into()]].concat(), false),
+        _ => events(vec![FIRST.into(), REST.into()], false),
+    });
+    assert_eq!(read(chat(client).stream(&hello()).await.unwrap()).await.0, "Grüß 🦀 [DONE]");
+}

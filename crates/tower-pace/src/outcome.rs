@@ -30,6 +30,8 @@ pub(crate) struct Notes {
     pub(crate) crowding: Crowding,
     /// Another route can take the request now, so no backoff and no wait of this route's applies.
     pub(crate) rerouted: bool,
+    /// A healthy route has yet to be tried, so the request may wait for it as a new one would.
+    pub(crate) has_untried_route: bool,
 }
 
 /// Carries notes on an error, which has no extensions.

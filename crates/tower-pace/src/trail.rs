@@ -98,6 +98,11 @@ impl Trail {
         strikes
     }
 
+    pub(crate) fn has_tried(&self, route: &RouteName) -> bool {
+        let is_own = |stop: &Stop| !matches!(stop.setback, Setback::Benched(_));
+        self.stops.lock().iter().any(|stop| stop.route == *route && is_own(stop))
+    }
+
     /// Records why the request has not tried `route`, unless it has.
     pub(crate) fn pass_over(&self, route: &RouteName, cause: Cause) {
         let mut stops = self.stops.lock();

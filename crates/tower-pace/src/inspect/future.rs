@@ -26,6 +26,9 @@ use crate::{
     },
 };
 
+const SUCCESS_TIMEOUT: Duration = Duration::from_secs(5);
+const COSTED_SUCCESS_TIMEOUT: Duration = Duration::from_secs(60);
+
 pin_project! {
     /// The future of [`Inspect`](super::Inspect).
     pub struct ResponseFuture<F, R> {
@@ -33,12 +36,13 @@ pin_project! {
         call: F,
         reading: Option<(Parts, Peek<R, Watch>)>,
         settings: Arc<InspectLayer>,
+        is_costed: bool,
     }
 }
 
 impl<F, R> ResponseFuture<F, R> {
-    pub(super) const fn new(call: F, settings: Arc<InspectLayer>) -> Self {
-        Self { call, reading: None, settings }
+    pub(super) const fn new(call: F, settings: Arc<InspectLayer>, is_costed: bool) -> Self {
+        Self { call, reading: None, settings, is_costed }
     }
 }
 
@@ -52,15 +56,16 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let settings = &**this.settings;
+        let (settings, is_costed) = (&**this.settings, *this.is_costed);
         let (head, mut peek) = match this.reading.take() {
             Some(reading) => reading,
             None => {
                 let response =
                     ready!(this.call.poll(cx)).map_err(|e| settings.judge_error(e.into()))?;
                 let (head, body) = response.into_parts();
-                let Some((goal, max_bytes, timeout)) = settings.plan(&head, &body) else {
-                    return Poll::Ready(Ok(settings.judge(head, Peeked::whole(body))));
+                let Some((goal, max_bytes, timeout)) = settings.plan(&head, &body, is_costed)
+                else {
+                    return Poll::Ready(Ok(settings.judge(head, Peeked::whole(body), is_costed)));
                 };
                 (head, Peek::until(body, max_bytes, timeout, goal.into()))
             }
@@ -69,7 +74,7 @@ where
             *this.reading = Some((head, peek));
             return Poll::Pending;
         };
-        Poll::Ready(Ok(settings.judge(head, body)))
+        Poll::Ready(Ok(settings.judge(head, body, is_costed)))
     }
 }
 
@@ -81,7 +86,12 @@ impl<F, R> fmt::Debug for ResponseFuture<F, R> {
 
 impl InspectLayer {
     /// How far to read this body, and within what size and time. `None` leaves it alone.
-    fn plan(&self, head: &Parts, body: &impl Body) -> Option<(Goal, usize, Option<Duration>)> {
+    fn plan(
+        &self,
+        head: &Parts,
+        body: &impl Body,
+        is_costed: bool,
+    ) -> Option<(Goal, usize, Option<Duration>)> {
         if body.is_end_stream() {
             return None;
         }
@@ -101,16 +111,22 @@ impl InspectLayer {
             (Format::Json, _) => Goal::Opening { collect: false },
             (Format::EventStream, _) => Goal::FirstEvent(Events::new(self.max_bytes)),
         };
-        Some((goal, self.max_bytes, Some(self.success_timeout)))
+        let usual = if is_costed { COSTED_SUCCESS_TIMEOUT } else { SUCCESS_TIMEOUT };
+        Some((goal, self.max_bytes, self.success_timeout.or(Some(usual))))
     }
 
-    fn judge<R>(&self, mut head: Parts, body: Peeked<R>) -> Response<Peeked<R>> {
+    fn judge<R: Body>(
+        &self,
+        mut head: Parts,
+        body: Peeked<R>,
+        is_costed: bool,
+    ) -> Response<Peeked<R>> {
         if let Some(read_quota) = &self.read_quota {
             head.extensions.insert(read_quota(&head.headers));
         }
         // A signal from further down is someone's deliberate choice.
         if head.extensions.get::<Signal>().is_none() {
-            refine(&mut head, &body);
+            refine(&mut head, &body, is_costed);
         }
         if let Some(classify) = &self.classify {
             let response = Response::from_parts(head, ());
@@ -133,7 +149,7 @@ impl InspectLayer {
 }
 
 /// Records what the body adds to the status and headers. A plain success gets no extension.
-fn refine<R>(head: &mut Parts, body: &Peeked<R>) {
+fn refine<R: Body>(head: &mut Parts, body: &Peeked<R>, is_costed: bool) {
     let read = Some(body.prefix()).filter(|prefix| !prefix.is_empty());
     if let Some(error) =
         read.and_then(|read| ErrorBody::of_response(head.status, &head.headers, read))
@@ -145,8 +161,16 @@ fn refine<R>(head: &mut Parts, body: &Peeked<R>) {
         if has_quotas {
             head.extensions.insert(reading.quotas);
         }
-    } else if head.status.is_success() && body.error().is_some() {
+    } else if head.status.is_success()
+        && (body.error().is_some() || (is_costed && is_empty_stream(head, body)))
+    {
         // The caller has seen none of it, so it can still be tried again.
         head.extensions.insert(Signal::new(Verdict::Transient));
     }
+}
+
+fn is_empty_stream<R: Body>(head: &Parts, body: &Peeked<R>) -> bool {
+    body.is_complete()
+        && Format::of(&head.headers) == Some(Format::EventStream)
+        && Events::new(body.prefix().len()).next(&mut body.prefix()).is_none()
 }

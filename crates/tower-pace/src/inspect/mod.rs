@@ -20,6 +20,7 @@ pub use self::future::ResponseFuture;
 use crate::{
     BoxError,
     body::Peeked,
+    marks::Cost,
     signal::{Quotas, Signal},
 };
 
@@ -59,7 +60,7 @@ type ReadQuota = dyn Fn(&HeaderMap) -> Quotas + Send + Sync;
 pub struct InspectLayer {
     max_bytes: usize,
     error_timeout: Duration,
-    success_timeout: Duration,
+    success_timeout: Option<Duration>,
     collect_json: Option<usize>,
     classify: Option<Arc<Classify>>,
     classify_error: Option<Arc<ClassifyError>>,
@@ -72,7 +73,7 @@ impl InspectLayer {
         Self {
             max_bytes: 64 * 1024,
             error_timeout: Duration::from_secs(2),
-            success_timeout: Duration::from_secs(5),
+            success_timeout: None,
             collect_json: None,
             classify: None,
             classify_error: None,
@@ -93,9 +94,12 @@ impl InspectLayer {
     }
 
     /// How long to wait for a 200's first event or first bytes. After that, it is a success.
+    ///
+    /// The default is 5 s, or a minute for a request with a [`Cost`], whose answer is work that
+    /// may be slow to start. Its stream has also failed if it ends without an event.
     #[must_use]
     pub fn success_timeout(self, success_timeout: Duration) -> Self {
-        Self { success_timeout, ..self }
+        Self { success_timeout: Some(success_timeout), ..self }
     }
 
     /// Reads a successful JSON body of up to `max_bytes` before handing it on, so that a connection
@@ -184,6 +188,7 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        ResponseFuture::new(self.inner.call(request), Arc::clone(&self.settings))
+        let is_costed = request.extensions().get::<Cost>().is_some();
+        ResponseFuture::new(self.inner.call(request), Arc::clone(&self.settings), is_costed)
     }
 }

@@ -132,11 +132,12 @@ where
         let config = &shared.config;
         let repeatable = config.is_repeatable(&self.head, self.key_is_ours);
         let send_by = SendBy::of(&self.head.extensions);
-        let mut history = History::new(config, repeatable, send_by, Instant::now());
+        let mut history = History::new(repeatable, send_by, Instant::now());
         let mut last_real = None;
         loop {
             let (failed, notes) = outcome::take_notes(outcome);
             let cause = Cause::of(&failed, outcome::signal(&failed));
+            history.time(config, notes, Instant::now());
             let was_sent = outcome::rejection(&failed).is_none();
             let plan = if was_sent {
                 last_real = None;
@@ -158,7 +159,7 @@ where
             if was_sent {
                 self.emit(&Event::Retry { attempt, delay: plan.delay, cause });
                 let due = Instant::now() + plan.delay;
-                let time_left = history.give_up - Instant::now();
+                let time_left = history.give_up() - Instant::now();
                 let time = plan.delay.max(MIN_KEEPING_TIME).min(time_left);
                 last_real = Some(keep(failed, time).await);
                 sleep_until(due).await;
@@ -166,7 +167,7 @@ where
                 drop(failed);
             }
             let too_late = || Err(Rejected::new(Reason::NotReady, None).into());
-            outcome = self.send(plan, body, history.give_up).await.unwrap_or_else(too_late);
+            outcome = self.send(plan, body, history.give_up()).await.unwrap_or_else(too_late);
         }
     }
 

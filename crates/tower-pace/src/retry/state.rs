@@ -11,7 +11,7 @@ use crate::{
     marks::{Attempt, Repeatable},
     outcome::Notes,
     signal::{Delivery, Verdict},
-    time::{DEFAULT_CAP, DEFAULT_PATIENCE, after},
+    time::{DEFAULT_CAP, DEFAULT_PATIENCE, after, earliest},
 };
 
 pub(super) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
@@ -94,8 +94,8 @@ pub(super) struct History {
     faults: u32,
     throttles: u32,
     first_failure: Instant,
-    /// No attempt begins after this.
-    pub(super) give_up: Instant,
+    send_by: Option<Instant>,
+    patience_ends: Option<Instant>,
     repeatable: bool,
 }
 
@@ -108,21 +108,34 @@ pub(super) struct Plan {
 }
 
 impl History {
-    pub(super) fn new(
-        config: &Config,
-        repeatable: bool,
-        send_by: Option<Instant>,
-        now: Instant,
-    ) -> Self {
-        let patience = after(now, config.patience);
-        let give_up = send_by.map_or(patience, |at| at.min(patience));
-        Self { attempts: 0, faults: 0, throttles: 0, first_failure: now, give_up, repeatable }
+    pub(super) fn new(repeatable: bool, send_by: Option<Instant>, now: Instant) -> Self {
+        Self {
+            attempts: 0,
+            faults: 0,
+            throttles: 0,
+            first_failure: now,
+            send_by,
+            patience_ends: None,
+            repeatable,
+        }
+    }
+
+    /// Starts the clock of patience, or stops it while the request queues for an untried route.
+    pub(super) fn time(&mut self, config: &Config, notes: Notes, now: Instant) {
+        let ends = self.patience_ends.unwrap_or_else(|| after(now, config.patience));
+        self.patience_ends = (!(notes.rerouted && notes.has_untried_route)).then_some(ends);
+    }
+
+    /// No attempt begins after this.
+    pub(super) fn give_up(&self) -> Instant {
+        earliest(self.patience_ends, self.send_by)
+            .unwrap_or(after(self.first_failure, Duration::MAX))
     }
 
     /// Plans the attempt after a local refusal, which is final unless another route can take over.
     pub(super) fn plan_unsent(&self, notes: Notes, now: Instant) -> Option<Plan> {
         let number = self.attempts.saturating_add(1);
-        (notes.rerouted && now < self.give_up).then_some(Plan {
+        (notes.rerouted && now < self.give_up()).then_some(Plan {
             delay: Duration::ZERO,
             draws_on_budget: false,
             attempt: Attempt { number, seniority: Some(self.first_failure) },
@@ -154,7 +167,7 @@ impl History {
 
         let backoff = &config.backoff;
         let wait = signal.wait.unwrap_or_default();
-        let longest = config.cap.min(self.give_up - now);
+        let longest = config.cap.min(self.give_up() - now);
         let delay = if notes.rerouted {
             Duration::ZERO
         } else if !is_fault && (notes.paced || notes.probe) {
@@ -170,7 +183,7 @@ impl History {
         // A failed probe goes to the back of the line, or one poisoned request would be every probe.
         let seniority = (!notes.probe).then_some(self.first_failure);
         let attempt = Attempt { number: self.attempts.saturating_add(1), seniority };
-        (delay <= longest && now < self.give_up).then_some(Plan {
+        (delay <= longest && now < self.give_up()).then_some(Plan {
             delay,
             draws_on_budget: is_fault && !notes.rerouted,
             attempt,

@@ -37,6 +37,10 @@ impl View<'_> {
             .filter(|(at, lane)| self.strikes[*at] != OUT && lane.pause(self.now) <= self.rules.cap)
     }
 
+    pub(super) fn healthy(&self) -> impl Iterator<Item = (usize, &Lane)> {
+        self.open().filter(|(_, lane)| lane.standing() == Standing::Healthy)
+    }
+
     pub(super) fn best_standing(&self) -> Option<Standing> {
         self.open().map(|(_, lane)| lane.standing()).min()
     }
@@ -53,12 +57,12 @@ impl View<'_> {
     /// The route to take now, among those that are `free`. Ties go to the first from `rotation`.
     pub(super) fn pick(&self, rotation: usize, free: impl Fn(usize) -> bool) -> Option<usize> {
         let (now, best) = (self.now, self.best_standing()?);
-        let healthy = || self.open().filter(|(_, lane)| lane.standing() == Standing::Healthy);
-        let worth_waiting_for = healthy()
+        let worth_waiting_for = self
+            .healthy()
             .filter(|(_, lane)| lane.ready_at(now) < self.overdue_at())
             .map(|(at, _)| self.class(at))
             .min();
-        let has_choice = healthy().nth(1).is_some();
+        let has_choice = self.healthy().nth(1).is_some();
 
         self.open()
             .filter(|(at, lane)| free(*at) && lane.pause(now).is_zero())

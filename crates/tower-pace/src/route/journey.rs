@@ -228,11 +228,13 @@ impl Journey {
         let trail = self.trail.get_or_insert_with(|| Trail::new(self.seeker.since)).clone();
         self.seeker.kind.strikes[route] = trail.record(&name, setback, strikes);
         let shared = Arc::clone(&self.shared);
-        notes.rerouted = self.transact(|pool, rules, me| {
+        (notes.rerouted, notes.has_untried_route) = self.transact(|pool, rules, me| {
             for (target, lane) in shared.targets.iter().zip(&pool.lanes) {
                 lane.benched_for().into_iter().for_each(|why| trail.pass_over(&target.name, why));
             }
-            pool.view(rules, me, Instant::now()).has_better_than(route)
+            let view = pool.view(rules, me, Instant::now());
+            let is_untried = |at: usize| !trail.has_tried(&shared.targets[at].name);
+            (view.has_better_than(route), view.healthy().any(|(at, _)| is_untried(at)))
         });
         outcome::annotate(trail.attach(outcome), |left| *left = notes)
     }

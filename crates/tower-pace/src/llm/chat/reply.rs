@@ -113,7 +113,7 @@ impl Reply {
         Err(self.error_member(members).unwrap_or_else(|| self.api_error(ErrorBody::default())))
     }
 
-    fn error_member(&self, members: &Map<String, Value>) -> Option<Error> {
+    pub(super) fn error_member(&self, members: &Map<String, Value>) -> Option<Error> {
         let envelope = serde_json::json!({ "error": members.get("error")? });
         Some(self.api_error(ErrorBody::parse(envelope.to_string().as_bytes())?))
     }

@@ -98,7 +98,7 @@ impl Reader {
         }
         let chunk: Chunk = self.reply.decode(event.data.as_bytes())?;
         self.reply.check(chunk.choices.iter().map(|it| (&it.finish_reason, &it.extra)))?;
-        Ok(Some(chunk))
+        self.reply.error_member(&chunk.extra).map_or(Ok(Some(chunk)), Err)
     }
 
     /// `None` if the body ended with the last event.
