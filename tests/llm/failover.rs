@@ -273,14 +273,10 @@ async fn patience_ends_when_every_route_keeps_refusing() {
         let (client, _) = scripted(equal(3), move |_| {
             Ok(Response::builder().status(code).header("retry-after", wait).body(Body::empty())?)
         });
-        // A request's ten minutes begin at its own first failure, so at worst they run one by one.
-        let all = (0..5).map(|id| client.send(Chat::new(id).request()));
-        for outcome in timeout(5 * 700 * SECOND, join_all(all)).await.unwrap() {
-            match outcome {
-                Ok(response) => assert_eq!(response.status(), code),
-                Err(error) => assert!(error.rejected().is_some(), "{error}"),
-            }
-        }
+        let response = timeout(610 * SECOND, client.send(Chat::new(0).request())).await;
+        let response = response.unwrap().unwrap();
+        assert_eq!(response.status(), code);
+        assert_eq!(response.extensions().get::<Trail>().unwrap().stops().len(), 3);
     }
 }
 

@@ -226,6 +226,8 @@ impl Journey {
         };
 
         let trail = self.trail.get_or_insert_with(|| Trail::new(self.seeker.since)).clone();
+        // A route that throttles a request again and again must use up its patience.
+        let is_stuck = cause.signal.verdict == Verdict::Throttled && trail.has_tried(&name);
         self.seeker.kind.strikes[route] = trail.record(&name, setback, strikes);
         let shared = Arc::clone(&self.shared);
         (notes.rerouted, notes.has_untried_route) = self.transact(|pool, rules, me| {
@@ -234,7 +236,7 @@ impl Journey {
             }
             let view = pool.view(rules, me, Instant::now());
             let is_untried = |at: usize| !trail.has_tried(&shared.targets[at].name);
-            (view.has_better_than(route), view.healthy().any(|(at, _)| is_untried(at)))
+            (view.has_better_than(route), !is_stuck && view.healthy().any(|(at, _)| is_untried(at)))
         });
         outcome::annotate(trail.attach(outcome), |left| *left = notes)
     }
