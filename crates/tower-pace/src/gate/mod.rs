@@ -122,7 +122,9 @@ impl Hold {
 
     fn rejection(self, now: &Now) -> Rejected {
         let (Self::Until(reason, _) | Self::Recheck(reason, _) | Self::Refuse(reason, _)) = self;
-        Rejected::new(reason, self.time().map(|at| at - now.get()))
+        // A probe usually ends long before its lease, so that time would send callers away in vain.
+        let awaits_probe = matches!(self, Self::Recheck(Reason::CircuitOpen, _));
+        Rejected::new(reason, self.time().filter(|_| !awaits_probe).map(|at| at - now.get()))
     }
 }
 
