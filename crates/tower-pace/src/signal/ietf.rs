@@ -8,6 +8,7 @@ use sfv::{BareItem, Dictionary, Item, List, ListEntry, Parser};
 use super::{
     Quota, Quotas, Refill, Reset, Resource,
     dialect::{self, MOST_LIMITS, UNNAMED},
+    value::MILLISECOND,
 };
 
 /// Adds what the structured fields say to `quotas`.
@@ -41,14 +42,22 @@ fn named(state: &Item, policies: &[Item]) -> Option<Quota> {
         Some("tokens") => Resource::Tokens,
         Some(_) => return None,
     };
-    Some(Quota {
+    let quota = Quota {
         scope: dialect::scope(name),
         limit: policy.and_then(|policy| parameter(policy, "q")),
         remaining: Some(parameter(state, "r")?),
         reset: parameter(state, "t").map(Reset::from_secs),
         window: policy.and_then(|policy| parameter(policy, "w")).map(Duration::from_secs),
         ..Quota::new(resource, Refill::Window)
-    })
+    };
+    // Our own servers add exact times, which describe a bucket.
+    let exact = |item| parameter(item, "pace-ms").map(Duration::from_millis);
+    Some(exact(state).zip(policy.and_then(exact)).map_or(quota, |(after, window)| Quota {
+        reset: Some(Reset { after, at: None, step: MILLISECOND }),
+        window: Some(window),
+        refill: Refill::Continuous,
+        ..quota
+    }))
 }
 
 /// `limit=100, remaining=7, reset=20`
