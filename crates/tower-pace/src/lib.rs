@@ -13,6 +13,8 @@ pub mod inspect;
 #[cfg(feature = "llm")]
 pub mod llm;
 pub mod marks;
+#[cfg(feature = "metrics")]
+pub mod metrics;
 pub mod per_key;
 pub mod rate_limit;
 pub mod retry;

@@ -29,7 +29,7 @@ pub struct Layers {
 }
 
 impl Layers {
-    fn on_event(self, hook: impl Fn(&Event) + Clone + Send + Sync + 'static) -> Self {
+    pub(super) fn on_event(self, hook: impl Fn(&Event) + Clone + Send + Sync + 'static) -> Self {
         Self {
             rate_limit: self.rate_limit.on_event(hook.clone()),
             breaker: self.breaker.on_event(hook.clone()),

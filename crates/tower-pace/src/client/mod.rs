@@ -4,6 +4,8 @@ mod builder;
 mod connector;
 mod error;
 mod layers;
+#[cfg(feature = "metrics")]
+mod metered;
 mod route;
 mod shutdown;
 mod stack;

@@ -20,6 +20,8 @@ use crate::{
 pub(super) type Stack = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>;
 
 pub(super) fn assemble(settings: Builder, transport: Stack) -> Result<Client, BuildError> {
+    #[cfg(feature = "metrics")]
+    let settings = super::metered::install(settings);
     let router = router(&settings)?;
     let Builder { mut retry, limits, routes, patience, observer, max_concurrency, .. } = settings;
     if let Some(patience) = patience {
