@@ -10,6 +10,8 @@ pub mod concurrency;
 pub mod deadline;
 pub mod event;
 pub mod inspect;
+#[cfg(any(feature = "async-openai", feature = "axum", feature = "reqwest", feature = "tonic"))]
+pub mod interop;
 #[cfg(feature = "llm")]
 pub mod llm;
 pub mod marks;

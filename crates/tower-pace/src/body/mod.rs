@@ -3,7 +3,7 @@
 mod any;
 mod peek;
 mod recording;
-mod replay;
+pub(crate) mod replay;
 
 pub use any::Body;
 pub use peek::{Enough, Peek, Peeked, Truncated};

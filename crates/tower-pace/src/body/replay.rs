@@ -95,5 +95,7 @@ macro_rules! by_recording {
     };
 }
 
-by_recording!(BoxBody<Bytes, BoxError> => BodyExt::boxed);
-by_recording!(UnsyncBoxBody<Bytes, BoxError> => BodyExt::boxed_unsync);
+pub(crate) use by_recording;
+
+self::by_recording!(BoxBody<Bytes, BoxError> => BodyExt::boxed);
+self::by_recording!(UnsyncBoxBody<Bytes, BoxError> => BodyExt::boxed_unsync);

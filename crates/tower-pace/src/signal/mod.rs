@@ -25,7 +25,7 @@ pub(crate) mod outline;
 pub(crate) mod payload;
 mod quota;
 mod response;
-mod transport;
+pub(crate) mod transport;
 mod value;
 
 use std::time::Duration;

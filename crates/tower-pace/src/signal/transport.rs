@@ -53,7 +53,7 @@ impl Signal {
     }
 }
 
-fn causes(error: Cause<'_>) -> impl Iterator<Item = Cause<'_>> {
+pub(crate) fn causes(error: Cause<'_>) -> impl Iterator<Item = Cause<'_>> {
     std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
         // `io::Error::source` skips the error that it wraps.
         Some(error) => error.get_ref().map(|inner| inner as Cause<'_>),
