@@ -4,10 +4,16 @@ use std::time::Duration;
 
 use tower_pace::{Client, breaker::BreakerState, client::Layers, rate_limit::Wait};
 
-/// Such as "token limit, 3 s". With several upstreams, it is the longest wait.
+/// Such as "token limit, 3 s". Of several upstreams' waits, it is the one that ends first.
 pub(crate) fn reason(client: &Client) -> Option<String> {
-    let waits = client.upstreams().into_iter().filter_map(|(_, layers)| wait(&layers));
-    let (reason, left) = waits.max_by_key(|&(_, left)| left)?;
+    let upstreams = client.upstreams();
+    // A route that is down holds nothing up while another takes its requests.
+    let all_wait = upstreams.iter().all(|(_, layers)| wait(layers).is_some());
+    let (reason, left) = upstreams
+        .iter()
+        .filter(|(_, layers)| all_wait || layers.rate_limit.handle().queued() > 0)
+        .filter_map(|(_, layers)| wait(layers))
+        .min_by_key(|&(_, left)| left)?;
     Some(match left.unwrap_or_default().as_secs_f64().round() as u64 {
         0 => reason,
         seconds => format!("{reason}, {seconds} s"),

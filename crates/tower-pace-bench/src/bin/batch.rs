@@ -6,7 +6,8 @@
 //! ```
 //!
 //! Each client is a process of its own, timed from start to exit. The bare one sends the same
-//! requests from memory and drops the answers; `pace` also checks a file and saves them.
+//! requests from memory and drops the answers; so does the one that uses the library's `Client`.
+//! `pace` also checks a file and saves the answers.
 
 use std::{
     fs::{self, File},
@@ -28,6 +29,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
 };
 use tokio::net::TcpSocket;
+use tower::{Service, ServiceExt};
 use tower_pace_sim::{Chat, Provider};
 use wait4::Wait4;
 
@@ -54,6 +56,9 @@ struct Args {
     /// Be the bare client of the server on this loopback port
     #[arg(long, hide = true)]
     bare: Option<u16>,
+    /// As the bare client, send through the library's `Client`
+    #[arg(long, hide = true)]
+    library: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -68,7 +73,12 @@ enum Server {
 async fn main() -> anyhow::Result<()> {
     let args = Args::parse();
     if let Some(port) = args.bare {
-        return bare_client(port, args.lines.iter().sum(), args.concurrency).await;
+        if args.library {
+            return send_all(tower_pace::Client::new()?, port, &args).await;
+        }
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        return send_all(Client::builder(TokioExecutor::new()).build(connector), port, &args).await;
     }
     let socket = TcpSocket::new_v4()?;
     socket.bind(([127, 0, 0, 1], 0).into())?;
@@ -94,18 +104,19 @@ async fn canned(request: Request<Incoming>) -> anyhow::Result<Response<Full<Byte
     Ok(Response::builder().header(header::CONTENT_TYPE, "application/json").body(ANSWER.into())?)
 }
 
-async fn bare_client(port: u16, requests: u64, concurrency: usize) -> anyhow::Result<()> {
-    let mut connector = HttpConnector::new();
-    connector.set_nodelay(true);
-    let client = Client::builder(TokioExecutor::new()).build(connector);
+async fn send_all<S, B>(client: S, port: u16, args: &Args) -> anyhow::Result<()>
+where
+    S: Service<Request<Full<Bytes>>, Response = Response<B>, Error: Into<anyhow::Error>> + Clone,
+    B: BodyExt,
+{
     let mut request = Chat::new(0).request_to(&format!("http://127.0.0.1:{port}"))?;
     request.headers_mut().insert(header::AUTHORIZATION, format!("Bearer {KEY}").parse()?);
-    stream::iter(0..requests)
+    stream::iter(0..args.lines.iter().sum())
         .map(Ok)
-        .try_for_each_concurrent(concurrency, async |_| {
-            let response = client.request(request.clone()).await?;
+        .try_for_each_concurrent(args.concurrency, async |_: u64| {
+            let response = client.clone().oneshot(request.clone()).await.map_err(Into::into)?;
             ensure!(response.status().is_success(), "the server answered {}", response.status());
-            response.into_body().collect().await?;
+            response.into_body().collect().await.ok().context("an answer was cut short")?;
             Ok(())
         })
         .await
@@ -129,21 +140,24 @@ fn compare(args: &Args, port: u16) -> anyhow::Result<()> {
     println!("    lines  client    seconds  requests/s  CPU µs each  peak MB  rate / bare");
     for &lines in &args.lines {
         write_input(&input, lines)?;
-        let mut bare = Command::new(std::env::current_exe()?);
-        bare.args(["--bare", &port.to_string(), "--lines", &lines.to_string()]);
-        bare.args(["--concurrency", &concurrency]);
-
+        let bare = |options: &[&str]| {
+            let mut command = Command::new(std::env::current_exe()?);
+            command.args(["--bare", &port.to_string(), "--lines", &lines.to_string()]);
+            Used::by(command.args(["--concurrency", &concurrency]).args(options))
+        };
         let mut rounds = Vec::new();
         for _ in 0..args.rounds {
             File::create(&output)?;
-            let (bare, pace) = (Used::by(&mut bare)?, pace("succeeded", lines)?);
-            rounds.push((bare.time.div_duration_f64(pace.time), bare, pace));
+            rounds.push([bare(&[])?, bare(&["--library"])?, pace("succeeded", lines)?]);
         }
-        rounds.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let (ratio, bare, first_run) = &rounds[rounds.len() / 2];
-        let (lowest, highest) = (rounds[0].0, rounds[rounds.len() - 1].0);
-        println!("{}", bare.row(lines, "bare"));
-        println!("{}  {ratio:.2} ({lowest:.2} to {highest:.2})", first_run.row(lines, "pace"));
+        for (client, name) in ["bare", "Client", "pace"].into_iter().enumerate() {
+            let ratio = |round: &[Used; 3]| round[0].time.div_duration_f64(round[client].time);
+            let mut sorted: Vec<_> = rounds.iter().collect();
+            sorted.sort_by(|a, b| ratio(a).total_cmp(&ratio(b)));
+            let [low, median, high] = [0, sorted.len() / 2, sorted.len() - 1].map(|at| sorted[at]);
+            let row = median[client].row(lines, name);
+            println!("{row}  {:.2} ({:.2} to {:.2})", ratio(median), ratio(low), ratio(high));
+        }
         println!("{}", pace("skipped", lines)?.row(lines, "resume"));
     }
     Ok(())

@@ -52,6 +52,11 @@ pub(super) struct Provider {
     /// A header for every request; may be repeated
     #[arg(short = 'H', long = "header", value_name = "NAME: VALUE")]
     pub(super) headers: Vec<String>,
+
+    /// A TOML file of providers or keys, to fail over between or to share the load
+    #[arg(long, value_name = "FILE")]
+    #[arg(conflicts_with_all = ["base_url", "api_key_env", "api_key_header"])]
+    pub(super) routes: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]

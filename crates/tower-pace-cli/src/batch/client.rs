@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tower_pace::{Client, rate_limit::Rate};
+use tower_pace::{Client, Route, client::Builder, rate_limit::Rate};
 
 use super::{args::Pacing, attempts::Attempts};
 
@@ -11,7 +11,11 @@ const MAX_ATTEMPTS: u32 = 10;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-pub(super) fn build(pacing: &Pacing, attempts: Arc<Attempts>) -> anyhow::Result<Client> {
+pub(super) fn build(
+    pacing: &Pacing,
+    routes: &[Route],
+    attempts: Arc<Attempts>,
+) -> anyhow::Result<Client> {
     let timeout = pacing.timeout.unwrap_or(DEFAULT_TIMEOUT.min(pacing.deadline));
     // The client's own `deadline` would count time in the queue, and lose what a slow quota delays.
     let mut builder = Client::builder()
@@ -26,5 +30,5 @@ pub(super) fn build(pacing: &Pacing, attempts: Arc<Attempts>) -> anyhow::Result<
     if let Some(tpm) = pacing.tpm {
         builder = builder.tokens(Rate::per_minute(tpm.get())?);
     }
-    Ok(builder.build()?)
+    Ok(routes.iter().cloned().fold(builder, Builder::route).build()?)
 }

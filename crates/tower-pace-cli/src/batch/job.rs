@@ -98,7 +98,8 @@ impl<'a> Job<'a> {
 fn bad_json(error: serde_json::Error) -> anyhow::Error {
     let message = error.to_string();
     let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
-    let hint = if error.is_eof() { "; each request must be whole on one line" } else { "" };
+    let is_misframed = error.is_eof() || cause == "trailing characters";
+    let hint = if is_misframed { "; each request must be whole on a line of its own" } else { "" };
     anyhow!("bad JSON at column {}: {}{hint}", error.column(), harmless(cause))
 }
 

@@ -10,6 +10,7 @@ mod output;
 mod plan;
 mod progress;
 mod record;
+mod routes;
 mod run;
 mod secrets;
 mod send;
@@ -46,7 +47,7 @@ pub(crate) async fn run(args: &Args) -> anyhow::Result<Exit> {
 async fn send_batch(args: &Args, output: &Path) -> anyhow::Result<Exit> {
     let target = Target::new(&args.provider)?;
     let attempts = Arc::new(Attempts::default());
-    let client = client::build(&args.pacing, Arc::clone(&attempts))?;
+    let client = client::build(&args.pacing, &target.routes, Arc::clone(&attempts))?;
 
     let input = Input::open(&args.input)?;
     let mut plan = Plan::check(&input)?;

@@ -6,6 +6,7 @@ use anyhow::{Context, ensure};
 use bytes::Bytes;
 use http::StatusCode;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
+use tower_pace::marks::RouteName;
 use twox_hash::XxHash3_64;
 
 use super::json;
@@ -21,6 +22,7 @@ const START: &[u8] = b"{\"id\":\"pace_";
 pub(super) struct Record {
     pub(super) id: String,
     pub(super) fingerprint: u64,
+    pub(super) route: Option<RouteName>,
     pub(super) response: Option<Reply>,
     pub(super) error: Option<Failure>,
 }
@@ -54,7 +56,12 @@ impl Record {
         line.extend_from_slice(b",\"error\":");
         serde_json::to_writer(&mut *line, &self.error)?;
         let fingerprint = self.fingerprint;
-        writeln!(line, r#","pace":{{"version":{VERSION},"request_hash":"{fingerprint:016x}"}}}}"#)
+        write!(line, r#","pace":{{"version":{VERSION},"request_hash":"{fingerprint:016x}""#)?;
+        if let Some(RouteName(route)) = &self.route {
+            line.extend_from_slice(b",\"route\":");
+            serde_json::to_writer(&mut *line, &**route)?;
+        }
+        line.write_all(b"}}\n")
     }
 }
 

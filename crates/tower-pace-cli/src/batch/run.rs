@@ -61,6 +61,7 @@ impl Run<'_> {
         let mut progress = Progress::new(tally);
         let (counts, sync) = (RefCell::new(tally), output.syncer());
         let notes = progress.notes();
+        let tell_news = || self.attempts.take_news().into_iter().for_each(|news| notes.say(news));
 
         // A result is written before its place goes to the next request, so that a kill repeats no
         // more requests than the concurrency.
@@ -68,12 +69,13 @@ impl Run<'_> {
             let mut results = pin!(results);
             while let Some((_, Ok(sent))) = results.next().await {
                 let Some(sent) = sent else { continue };
-                if let Some(reason) = reason_to_stop(&sent, target) {
+                if let Some(reason) = reason_to_stop(&sent) {
                     stop(reason);
                     continue;
                 }
                 // Once sending has stopped, a request that would have been retried has not failed.
-                let may_pass = matches!(sent.verdict, Verdict::Throttled | Verdict::Transient);
+                let may_pass = matches!(sent.verdict, Verdict::Throttled | Verdict::Transient)
+                    || sent.record.response.is_none();
                 if may_pass && stopped.get().is_some() {
                     continue;
                 }
@@ -92,6 +94,7 @@ impl Run<'_> {
             ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
             loop {
                 ticks.tick().await;
+                tell_news();
                 let wait = match stopped.get() {
                     Some(_) => Some("answers in flight".into()),
                     None => waiting::reason(client),
@@ -106,8 +109,8 @@ impl Run<'_> {
             self.interrupts.next().await;
         };
         let unreachable = async {
-            let cause = self.attempts.never_answered(target.origin()).await;
-            stop(unreachable(target, &cause));
+            let cause = self.attempts.never_answered(&target.bases).await;
+            stop(Stop::Unreachable(cause));
             std::future::pending().await
         };
 
@@ -118,23 +121,22 @@ impl Run<'_> {
             never = show => never,
             never = unreachable => never,
         };
+        tell_news();
         saved.err().map(Stop::CannotSave).or(stopped.into_inner())
     }
 }
 
 /// A failure that every other request would meet as well.
-fn reason_to_stop(sent: &Sent, target: &Target) -> Option<Stop> {
+fn reason_to_stop(sent: &Sent) -> Option<Stop> {
     let said = &sent.record.error.as_ref()?.message;
     match sent.verdict {
-        Verdict::RouteRefused if sent.record.response.is_none() => Some(unreachable(target, said)),
+        Verdict::RouteRefused if sent.record.response.is_none() => {
+            Some(Stop::Unreachable(said.clone()))
+        }
         Verdict::RouteRefused => Some(Stop::KeyRefused(said.clone())),
         Verdict::QuotaExhausted => Some(Stop::CreditSpent(said.clone())),
         _ => None,
     }
-}
-
-fn unreachable(target: &Target, cause: &str) -> Stop {
-    Stop::Unreachable(format!("no answer from {}: {cause}", target.origin()))
 }
 
 async fn keep_synced(

@@ -1,5 +1,8 @@
-//! Keeps credentials out of what is saved and shown, since servers repeat them in errors.
+//! Reads credentials, and keeps them out of what is saved and shown: servers repeat them in errors.
 
+use std::env;
+
+use anyhow::bail;
 use bytes::Bytes;
 use memchr::memmem::Finder;
 
@@ -25,14 +28,10 @@ impl Secrets {
         }
     }
 
-    /// Adds the value of a header or a query parameter, if its name suggests a credential.
-    pub(super) fn add_named(&mut self, name: &str, value: &str) {
-        let name = name.to_ascii_lowercase();
-        let words = ["auth", "cookie", "key", "password", "secret", "token"];
-        if words.iter().any(|word| name.contains(word)) {
-            // The last word leaves out a scheme such as `Bearer`.
-            value.split_whitespace().next_back().into_iter().for_each(|secret| self.add(secret));
-        }
+    /// Adds the credentials among a URL's query parameters.
+    pub(super) fn add_query(&mut self, url: &str) {
+        let pairs = url.trim().split(['?', '&']).skip(1).filter_map(|pair| pair.split_once('='));
+        pairs.filter(|(name, _)| names_a_secret(name)).for_each(|(_, value)| self.add(value));
     }
 
     pub(super) fn mask_answer(&self, answer: Bytes) -> Bytes {
@@ -61,5 +60,26 @@ impl Secrets {
             }
         }
         text
+    }
+}
+
+/// Whether a header or a query parameter with this name is likely to carry a credential.
+pub(super) fn names_a_secret(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    let endings = ["auth", "authorization", "cookie", "key", "password", "secret", "token"];
+    endings.iter().any(|ending| name.ends_with(ending))
+}
+
+/// An empty variable counts as unset, and the line ending of a pasted key is no part of it.
+pub(super) fn variable(name: &str) -> Option<String> {
+    Some(env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+pub(super) fn required_key(name: &str) -> anyhow::Result<String> {
+    let is_name = name.bytes().all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
+    match variable(name) {
+        Some(key) => Ok(key),
+        None if is_name => bail!("{name} is not set; put the API key in it"),
+        None => bail!("expected the name of a variable that is set, not the key itself"),
     }
 }

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, Request, Response, StatusCode};
+use http::{HeaderMap, Request, StatusCode, response::Parts};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::de::IgnoredAny;
-use tokio::time::Instant;
 use tower_pace::{
     Body, Client, Reason, client,
+    marks::Latency,
+    route::Trail,
     signal::{ErrorBody, Signal, Verdict},
 };
 
@@ -40,17 +41,24 @@ pub(super) struct Sent {
 /// `None` if the client stopped sending while the request waited.
 pub(super) async fn send(client: &Client, secrets: &Secrets, job: Prepared) -> Option<Sent> {
     let Prepared { id, fingerprint, request } = job;
-    let start = Instant::now();
-    let (verdict, response, error) = match client.send(request).await {
-        Ok(response) => {
-            let verdict = Signal::of_response(&response).verdict;
-            let (reply, failure) = read(response, verdict, secrets).await;
-            (verdict, Some(reply), failure)
+    let mut record = Record { id, fingerprint, route: None, response: None, error: None };
+    let response = match client.send(request).await {
+        Ok(response) => response,
+        Err(error) => {
+            record.error = Some(unanswered(&error, secrets)?);
+            return Some(Sent { record, verdict: error.signal().verdict, latency: Duration::ZERO });
         }
-        Err(error) => (error.signal().verdict, None, Some(unanswered(&error, secrets)?)),
     };
-    let record = Record { id, fingerprint, response, error };
-    Some(Sent { record, verdict, latency: start.elapsed() })
+    let verdict = Signal::of_response(&response).verdict;
+    let (mut head, body) = response.into_parts();
+    let (reply, mut failure) = read(&head, body, verdict, secrets).await;
+    if let (Some(failure), Some(trail)) = (&mut failure, head.extensions.get::<Trail>()) {
+        failure.message += &secrets.mask_text(format!(" ({trail})"));
+    }
+    let latency = head.extensions.get().map_or(Duration::ZERO, |&Latency(time)| time);
+    let record =
+        Record { route: head.extensions.remove(), response: Some(reply), error: failure, ..record };
+    Some(Sent { record, verdict, latency })
 }
 
 fn unanswered(error: &client::Error, secrets: &Secrets) -> Option<Failure> {
@@ -64,11 +72,11 @@ fn unanswered(error: &client::Error, secrets: &Secrets) -> Option<Failure> {
 }
 
 async fn read(
-    response: Response<Body>,
+    head: &Parts,
+    body: Body,
     verdict: Verdict,
     secrets: &Secrets,
 ) -> (Reply, Option<Failure>) {
-    let (head, body) = response.into_parts();
     let (status, request_id) = (head.status, secrets.mask_text(request_id(&head.headers)));
     let mut reply = Reply { status, request_id, body: Bytes::new(), is_json: false };
     let body = match Limited::new(body, LARGEST_ANSWER).collect().await {

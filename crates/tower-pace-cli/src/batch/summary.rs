@@ -47,7 +47,10 @@ impl Tally {
         self.succeeded += 1;
         // The histogram grows to fit, so this cannot fail.
         let _ = self.latency_micros.record(sent.latency.as_micros() as u64);
-        let usage = llm::usage(&reply.body).unwrap_or_default();
+        let Some(usage) = llm::usage(&reply.body) else {
+            self.tokens.unreported += 1;
+            return;
+        };
         self.tokens.input += usage.input;
         self.tokens.cached_input += usage.cached_input;
         self.tokens.output += usage.output;
@@ -73,7 +76,7 @@ impl Tally {
             seconds: self.start.elapsed().as_secs_f64(),
             latency_seconds: (self.succeeded > 0).then_some(latency),
             tokens: self.tokens,
-            cost: self.tokens.cost(prices),
+            cost: self.tokens.cost(prices).filter(|_| self.tokens.input > 0 || self.succeeded == 0),
             errors_file: errors_file.map(|path| path.display().to_string()),
             stopped: stop.map(|stop| Stopped { code: stop.code(), message: stop.to_string() }),
         }
@@ -85,6 +88,8 @@ struct Tokens {
     input: u64,
     cached_input: u64,
     output: u64,
+    /// The answers that came without usage, which the counts therefore leave out.
+    unreported: u64,
 }
 
 impl Tokens {
@@ -148,6 +153,7 @@ impl fmt::Display for Summary {
             let [input, output] = [self.tokens.input, self.tokens.output].map(HumanCount);
             write!(f, "\nTokens    {input} in, {output} out")?;
             unless_zero(f, self.tokens.cached_input, "of the input cached")?;
+            unless_zero(f, self.tokens.unreported, "of the answers gave no count")?;
         }
         if let Some(cost) = self.cost {
             write!(f, "\nCost      {cost:.4}")?;
@@ -199,7 +205,7 @@ impl Forecast {
 
     pub(super) fn priced(self, prices: &Prices) -> Self {
         let (input, output) = (self.input_tokens, self.max_output_tokens);
-        Self { cost: Tokens { input, cached_input: 0, output }.cost(prices), ..self }
+        Self { cost: Tokens { input, output, ..Tokens::default() }.cost(prices), ..self }
     }
 }
 

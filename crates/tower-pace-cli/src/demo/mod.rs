@@ -68,7 +68,7 @@ pub(crate) async fn run(&Args { requests }: &Args) -> anyhow::Result<Exit> {
     print(paced.result(paced_time));
     let jobs = (0..requests).map(|id| (Duration::ZERO, paced.provider.job(&Chat::new(id))));
     print(format_args!(
-        "\nA client that knew the limit and met no fault would need {} to answer them all.",
+        "\nKnowing the limit and meeting no fault, a client would need {}.",
         span(paced.provider.best_time(jobs, CONCURRENCY))
     ));
     Ok(Exit::Done)

@@ -8,6 +8,7 @@ mod harness;
 mod input;
 mod provider;
 mod resume;
+mod routes;
 mod server;
 mod stopping;
 mod summary;

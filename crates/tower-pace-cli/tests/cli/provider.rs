@@ -20,7 +20,7 @@ async fn a_path_in_the_base_url_replaces_the_leading_v1() {
         ("/v1beta/openai", "/v1/embeddings", "/v1beta/openai/embeddings"),
         ("/api", "/v1beta/embeddings", "/api/v1beta/embeddings"),
         ("/d/x?api-version=1", "/v1/embeddings", "/d/x/embeddings?api-version=1"),
-        ("?b=2", "/v1/embeddings?a=1", "/v1/embeddings?a=1&b=2"),
+        ("?b=2", "/v1/embeddings?a=1", "/v1/embeddings?b=2&a=1"),
     ] {
         // The option wins over the variable.
         let variable = format!("{}/variable", server.url);
@@ -66,12 +66,12 @@ async fn bad_options_are_refused_without_repeating_a_secret() {
     for (option, value, cause) in [
         ("--api-key-env", "NO_SUCH_KEY", "NO_SUCH_KEY is not set"),
         ("--api-key-env", KEY, "not the key itself"),
-        ("--header", KEY, "--header number 1 is not of the form"),
-        ("--header", &format!("x: {KEY}\r\ny: z"), "--header number 1 is not of the form"),
-        ("--header", "Content-Length: 1", "cannot set content-length"),
-        ("--base-url", &with_password, "cannot hold a password"),
-        ("--base-url", server.url.trim_start_matches("http://"), "must look like"),
-        ("--base-url", &server.url.replace("http", "ftp"), "must look like"),
+        ("--header", KEY, "--header number 1: expected"),
+        ("--header", &format!("x: {KEY}\r\ny: z"), "--header number 1: expected"),
+        ("--header", "Content-Length: 1", "content-length cannot be set"),
+        ("--base-url", &with_password, "no user name or password"),
+        ("--base-url", server.url.trim_start_matches("http://"), "begins with http"),
+        ("--base-url", &server.url.replace("http", "ftp"), "begins with http"),
         ("--concurrency", "0", "--concurrency"),
         ("--deadline", "5", "with its unit"),
         ("--input-price", "NaN", "expected a number"),

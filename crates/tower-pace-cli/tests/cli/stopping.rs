@@ -101,7 +101,7 @@ async fn a_host_that_never_answers_is_reported_and_not_waited_out() {
     let runs = [1, 500].map(async |count| {
         let folder = Folder::new(format!("{url}/v1?key={KEY}"), lines(count));
         let ran = folder.run(&[]).await;
-        ran.exits(2).says(&format!("no answer from {url}: ")).says("connect").says("0 failed");
+        ran.exits(2).says(&format!("no answer from {url}/v1: ")).says("connect").says("0 failed");
     });
     futures_util::future::join_all(runs).await;
 }

@@ -8,7 +8,7 @@ use std::sync::{
 use serde_json::json;
 
 use crate::{
-    harness::{Folder, lines},
+    harness::{Folder, lines, run},
     server::{Scripted, reply},
 };
 
@@ -59,8 +59,18 @@ async fn for_scripts() {
         json!({
             "total": 5, "succeeded": 5, "failed": 0, "skipped": 0, "remaining": 0,
             "retries": 2, "refusals": 2, "seconds": null, "latency_seconds": null,
-            "tokens": {"input": 5000, "cached_input": 2000, "output": 250},
+            "tokens": {"input": 5000, "cached_input": 2000, "output": 250, "unreported": 0},
             "cost": null, "errors_file": null, "stopped": null,
         })
     );
+}
+
+#[tokio::test]
+async fn latency_leaves_out_the_queue_and_missing_usage_is_not_free() {
+    let folder = Folder::new(Scripted::ok().await.url, lines(3));
+    let summary = run(folder.batch(&PRICES).args(["--json", "--rpm", "40"])).await.exits(0).json();
+    let [median, whole] = [&summary["latency_seconds"]["p50"], &summary["seconds"]];
+    // The three are 1.5 s apart, so with its wait the middle one would take half of the run.
+    assert!(median.as_f64().unwrap() < whole.as_f64().unwrap() * 0.4, "{summary}");
+    assert_eq!((&summary["tokens"]["unreported"], &summary["cost"]), (&json!(3), &json!(null)));
 }
