@@ -82,9 +82,10 @@ impl Log {
         self.recount();
     }
 
-    /// What was spent from `at` on.
-    pub(super) fn spent_since(&self, at: Instant) -> f64 {
-        self.entries.iter().rev().take_while(|entry| entry.last >= at).map(|e| e.amount).sum()
+    /// What was spent from `from` to `to`, as far as that is still known.
+    pub(super) fn spent_between(&self, from: Instant, to: Instant) -> f64 {
+        let first = self.entries.partition_point(|entry| entry.last < from);
+        self.entries.range(first..).take_while(|entry| entry.first <= to).map(|e| e.amount).sum()
     }
 
     /// Corrects what was spent at `at`, if that is still known.

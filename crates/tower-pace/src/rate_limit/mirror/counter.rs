@@ -24,6 +24,12 @@ use crate::{
 /// Seconds of quota that are left unspent, to absorb errors in the estimates.
 const RESERVE_SECONDS: f64 = 0.25;
 
+/// Requests that are added to the reserve when others draw on the quota.
+const SHARED_RESERVE: f64 = 10.0;
+
+/// The part of a surplus or a shortfall that is left for the next report, when others share it.
+const DAMPING: f64 = 0.6;
+
 /// What refusals have added to the reserve fades by this much with each report.
 const CAUTION_MEMORY: f64 = 0.995;
 
@@ -32,8 +38,9 @@ const MAX_FACTOR: f64 = 256.0;
 
 const MIN_FACTOR: f64 = 0.02;
 
-/// A report that is off by this share of the limit is believed only when the next agrees.
+/// A report that is off by this share of the limit is believed only after this many like it.
 const IMPLAUSIBLE: f64 = 0.3;
+const MAX_DOUBTS: u8 = 2;
 
 #[derive(Debug)]
 pub(super) struct Mirror {
@@ -44,7 +51,8 @@ pub(super) struct Mirror {
     /// The counter was taken to be steady and was not, so it is not taken to be again.
     was_steady: bool,
     latest: Report,
-    is_doubting: bool,
+    /// Reports in a row that were not believed. `None` before the first report.
+    doubts: Option<u8>,
     /// What we sent between the latest report and the one that is being read.
     covered: Spent,
     covered_requests: f64,
@@ -74,7 +82,7 @@ impl Mirror {
             counter: Counter::Steady(Steady::new(report.limit)),
             was_steady: false,
             latest: *report,
-            is_doubting: true,
+            doubts: None,
             covered: Spent::default(),
             covered_requests: 0.0,
             drain: Drain::new(charging),
@@ -91,7 +99,7 @@ impl Mirror {
         self.drain = Drain::new(self.drain.charging());
         let mut stepped = Stepped::new(report);
         for sent in sent.iter().filter(|sent| !sent.is_void) {
-            stepped.recall(self.amount(sent.cost, estimator), sent.at);
+            stepped.spend(self.amount(sent.cost, estimator), sent.at);
         }
         self.counter = Counter::Stepped(stepped);
     }
@@ -132,7 +140,16 @@ impl Mirror {
     /// What goes with the request, others' matching traffic included.
     #[inline]
     fn weight(&self, cost: Option<Cost>, estimator: &Estimator) -> f64 {
-        self.drain.pick(self.spent(cost, estimator)) * self.drain.factor()
+        let factor =
+            if self.is_blind(cost) { self.drain.factor() } else { self.drain.even_factor() };
+        self.drain.pick(self.spent(cost, estimator)) * factor
+    }
+
+    /// What a steady limit is not drawn below, by requests of `amount`.
+    #[inline]
+    fn reserve(&self, amount: f64) -> f64 {
+        let for_others = amount * SHARED_RESERVE * self.drain.sharing();
+        (self.rate() * RESERVE_SECONDS + for_others + self.caution).min(self.latest.limit / 2.0)
     }
 
     #[inline]
@@ -154,11 +171,11 @@ impl Mirror {
         }
         let backlog = self.weight(demand.cost, estimator) * demand.backlog as f64;
         let rounding = (self.latest.rounding - 1.0) / 2.0;
+        let reserve = self.reserve(amount);
         match &mut self.counter {
             Counter::Steady(steady) => {
-                let reserve = steady.rate * RESERVE_SECONDS + self.caution;
                 // A reserve that nobody is waiting for would only be left over at the end.
-                let reserve = backlog.clamp(reserve * 0.5, reserve).min(self.latest.limit / 2.0);
+                let reserve = backlog.clamp(reserve * 0.5, reserve);
                 steady.bucket.next(amount + rounding + reserve, now)
             }
             Counter::Stepped(stepped) => stepped.next(amount + rounding, now),
@@ -185,7 +202,7 @@ impl Mirror {
         match &mut self.counter {
             Counter::Steady(steady) if is_unreported => steady.bucket.take(-weight, now),
             Counter::Steady(_) => {}
-            Counter::Stepped(stepped) => stepped.refund(weight, attempt.sent),
+            Counter::Stepped(stepped) => stepped.refund(weight, attempt.sent, is_unreported),
         }
     }
 
@@ -206,28 +223,40 @@ impl Mirror {
         now: Instant,
     ) {
         self.silent_answers = 0;
-        let ours = self.drain.pick(self.covered) * self.drain.factor();
+        let is_first = self.doubts.is_none();
+        if let Counter::Steady(steady) = &mut self.counter
+            && !steady.believes(&report, now)
+        {
+            return;
+        }
+        let expected = self.drain.pick(self.covered) * self.drain.factor();
         let (drained, noise) = match &self.counter {
             Counter::Steady(steady) => {
-                (Some(steady.drained(&self.latest, &report, ours)), steady.noise(&report))
+                let last = self.amount(cost, estimator);
+                (Some(steady.drained(&self.latest, &report, expected, last)), steady.noise(&report))
             }
-            Counter::Stepped(_) => (Stepped::drained(&self.latest, &report), report.rounding),
+            Counter::Stepped(stepped) => (stepped.drained(&self.latest, &report), report.rounding),
         };
-        let error = drained.map_or(0.0, |drained| (drained - ours).abs());
-        let is_implausible = error > (report.limit * IMPLAUSIBLE).max(2.0 * (ours + noise));
-        if is_implausible && !report.was_refused && !self.is_doubting {
-            self.is_doubting = true;
+        let error = drained.map_or(0.0, |drained| (drained - expected).abs());
+        let is_plausible = error <= (report.limit * IMPLAUSIBLE).max(2.0 * (expected + noise));
+        if let Some(doubts @ ..MAX_DOUBTS) = &mut self.doubts
+            && !is_plausible
+            && !report.was_refused
+            && !later.is_empty()
+        {
+            *doubts += 1;
             return;
         }
 
-        let is_first = report.sent == self.latest.sent && self.is_doubting;
         let span = Span {
             drained: drained.unwrap_or_default(),
             ours: std::mem::take(&mut self.covered),
             requests: std::mem::take(&mut self.covered_requests),
             seconds: (report.sent - self.latest.sent).as_secs_f64(),
         };
-        if drained.is_some() && !is_first && report.limit == self.latest.limit {
+        // A jump that takes many of our requests' time is others' traffic. One in an instant is not.
+        let is_jump = !is_plausible && error > 4.0 * self.rate() * span.seconds;
+        if drained.is_some() && !is_first && !is_jump && report.limit == self.latest.limit {
             let range = match self.resource {
                 Resource::Requests if report.reset.is_some() => 1.0..=MAX_FACTOR,
                 _ if self.is_blind(cost) => MIN_FACTOR..=f64::MAX,
@@ -235,25 +264,24 @@ impl Mirror {
             };
             self.drain.observe(span, later.len() as f64, noise, range);
         }
-        if let (Counter::Stepped(stepped), Resource::Requests) = (&mut self.counter, self.resource)
-        {
-            stepped.look_for_trickle(&self.latest, &report, span.requests);
+        match &mut self.counter {
+            Counter::Steady(steady) if steady.is_refuted() => {
+                self.was_steady = true;
+                self.become_stepped(&report, later, estimator);
+            }
+            Counter::Stepped(stepped)
+                if self.resource == Resource::Requests
+                    && !self.was_steady
+                    && stepped.trickles(&self.latest, &report, span.requests) =>
+            {
+                let mut steady = Steady::new(report.limit);
+                steady.believes(&report, now);
+                (self.counter, self.drain) = (Counter::Steady(steady), Drain::new(self.charging()));
+            }
+            _ => {}
         }
-        (self.latest, self.is_doubting) = (report, false);
+        (self.latest, self.doubts) = (report, Some(0));
         self.caution *= CAUTION_MEMORY;
-        if let Counter::Steady(steady) = &mut self.counter
-            && !steady.learn_rate(&report, now)
-        {
-            self.was_steady = true;
-            self.become_stepped(&report, later, estimator);
-        }
-        if matches!(&self.counter, Counter::Stepped(stepped) if stepped.trickles())
-            && !self.was_steady
-        {
-            let mut steady = Steady::new(report.limit);
-            steady.learn_rate(&report, now);
-            (self.counter, self.drain) = (Counter::Steady(steady), Drain::new(self.charging()));
-        }
         self.anchor(cost, later, estimator);
     }
 
@@ -261,6 +289,10 @@ impl Mirror {
         let report = self.latest;
         // Others have yet to match the reported request itself.
         let unmatched = self.weight(cost, estimator) - self.amount(cost, estimator);
+        // Others react to the same report, and as late as we do. Together we would overreact.
+        let surplus = report.remaining - self.reserve(self.amount(cost, estimator));
+        let sharing = if self.is_blind(cost) { 0.0 } else { self.drain.sharing() };
+        let held_back = surplus * sharing * DAMPING;
         let later = later.iter().filter(|sent| !sent.is_void);
         let later: smallvec::SmallVec<[_; 32]> =
             later.map(|sent| (sent.at, self.weight(sent.cost, estimator))).collect();
@@ -273,10 +305,12 @@ impl Mirror {
                 let share = 1.0 / self.drain.factor().max(1.0);
                 let spare = if share < 1.0 { spare } else { steady.rate };
                 bucket.rate = spare.clamp(steady.rate * (1.0 - share * 0.8), steady.rate);
-                bucket.set(report.remaining - unmatched, report.sent);
+                bucket.set(report.remaining - unmatched - held_back, report.sent);
                 later.into_iter().for_each(|(at, weight)| bucket.take(weight, at));
             }
-            Counter::Stepped(stepped) => stepped.anchor(&report, later.into_iter()),
+            Counter::Stepped(stepped) => {
+                stepped.anchor(&report, later.iter().map(|(_, weight)| weight).sum())
+            }
         }
     }
 
@@ -296,8 +330,7 @@ impl Mirror {
         };
         let is_short = quota.remaining.is_some_and(|remaining| (remaining as f64) < needed);
         if is_short {
-            let spread = (amount * self.weight(cost, estimator)).sqrt();
-            self.caution = (self.caution + spread * 0.5).min(self.latest.limit);
+            self.caution = (self.caution + amount * 0.5).min(self.latest.limit / 2.0);
         }
         is_short
     }

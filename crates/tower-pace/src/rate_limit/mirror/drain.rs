@@ -13,6 +13,9 @@ pub(super) type Spent = [f64; Charging::ALL.len()];
 /// Evidence fades over at least this many of our requests.
 const MEMORY_REQUESTS: f64 = 12.0;
 
+/// The requests that a client with one in flight takes beyond its share, with each report.
+const EVENING: f64 = 0.3;
+
 /// The fit of each way of charging fades by this much with each report.
 const FIT_MEMORY: f64 = 0.98;
 
@@ -33,6 +36,7 @@ pub(super) struct Drain {
     best: usize,
     requests: f64,
     factor: f64,
+    even_factor: f64,
 }
 
 impl Drain {
@@ -43,6 +47,7 @@ impl Drain {
             best: Charging::ALL.iter().position(|each| *each == charging).unwrap_or(0),
             requests: 0.0,
             factor: 1.0,
+            even_factor: 1.0,
         }
     }
 
@@ -61,6 +66,19 @@ impl Drain {
         self.factor
     }
 
+    /// The factor to go by. Discounting others a little helps a client with a small share more
+    /// than one with a large share, so that shares even out.
+    #[inline]
+    pub(super) fn even_factor(&self) -> f64 {
+        self.even_factor
+    }
+
+    /// From 0 when the quota is ours alone, towards 1 as others take more of it.
+    #[inline]
+    pub(super) fn sharing(&self) -> f64 {
+        (1.0 - 1.0 / self.factor).max(0.0)
+    }
+
     /// The quota per second that goes on something other than what we expected.
     pub(super) fn others_per_second(&self) -> f64 {
         let others = self.pick(self.recent.ours) * (self.factor - 1.0);
@@ -76,7 +94,9 @@ impl Drain {
         noise: f64,
         range: RangeInclusive<f64>,
     ) {
-        let keep = (-span.requests.max(0.5) / (in_flight / 2.0).max(MEMORY_REQUESTS)).exp();
+        // Where most traffic is others', each of our reports covers many requests.
+        let memory = (MEMORY_REQUESTS / self.factor.max(1.0).sqrt()).max(2.0).max(in_flight * 1.5);
+        let keep = (-span.requests.max(0.5) / memory).exp();
         self.requests += span.requests;
         let recent = &mut self.recent;
         recent.drained = recent.drained * keep + span.drained;
@@ -95,6 +115,8 @@ impl Drain {
             let least =
                 (in_flight + MEMORY_REQUESTS) / (in_flight + MEMORY_REQUESTS + self.requests);
             self.factor = (nearest_to_ours / ours).max(least).clamp(*range.start(), *range.end());
+            let discount = EVENING / (EVENING + (in_flight + 1.0).sqrt());
+            self.even_factor = self.factor - (self.factor - 1.0).max(0.0) * discount;
         }
     }
 

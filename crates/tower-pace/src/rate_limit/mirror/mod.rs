@@ -85,8 +85,8 @@ pub(super) struct Mirrors {
     timing: Timing,
     /// Refusals that the mirrors should have foreseen, fading with each request.
     misses: f64,
-    /// Requests sent from here on could have learned from the first report and the latest miss.
-    since: Option<Instant>,
+    /// When the first report and the latest miss came back.
+    since: Option<(Instant, Instant)>,
 }
 
 /// An attempt that has come back.
@@ -206,7 +206,7 @@ impl Mirrors {
             Refill::Window => Charging::Sum,
         };
         if let Some(report) = read(quota, 0.0, attempt, &self.clock, now) {
-            self.since.get_or_insert(now);
+            self.since.get_or_insert((now, now));
             self.mirrors.push(Mirror::new(quota, &report, charging, &self.unreported, estimator));
         }
     }
@@ -239,9 +239,17 @@ impl Mirrors {
             is_explained |=
                 quota.is_some_and(|quota| mirror.explain(attempt.cost, quota, estimator));
         }
-        if is_explained && self.since.is_some_and(|since| attempt.sent >= since) {
-            self.misses += 1.0;
-            self.since = Some(now);
+        if let Some((first, latest)) = self.since.as_mut().filter(|_| is_explained) {
+            // A miss and its stragglers count as a little more than one. The start counts as none.
+            self.misses += if attempt.sent >= *latest {
+                1.0
+            } else if attempt.sent >= *first {
+                0.1
+            } else {
+                0.0
+            };
+            *latest = if attempt.sent >= *latest { now } else { *latest };
+            self.misses /= MISS_MEMORY;
         }
         is_explained && self.misses < MAX_MISSES
     }

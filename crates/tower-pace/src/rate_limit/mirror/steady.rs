@@ -12,8 +12,8 @@ use crate::{
 const USUAL_PERIOD: f64 = 60.0;
 
 /// A steady refill gives every report the same period, unless the limit has just changed. This
-/// much contradiction, fading with each report, means that it refills in steps.
-const MAX_CONTRADICTION: f64 = 2.5;
+/// many changes, fading with each report, mean that it refills in steps.
+const MAX_CHANGES: f64 = 1.6;
 
 #[derive(Debug)]
 pub(super) struct Steady {
@@ -22,7 +22,8 @@ pub(super) struct Steady {
     pub(super) rate: f64,
     /// The seconds from empty to full lie in this range.
     period: (f64, f64),
-    contradiction: f64,
+    changes: f64,
+    is_doubting: bool,
 }
 
 impl Steady {
@@ -32,41 +33,49 @@ impl Steady {
             bucket: Bucket::full(limit, rate),
             rate,
             period: (0.0, f64::MAX),
-            contradiction: 0.0,
+            changes: 0.0,
+            is_doubting: false,
         }
     }
 
-    /// Narrows down the rate. Returns `false` if the limit turns out not to refill steadily.
-    pub(super) fn learn_rate(&mut self, report: &Report, now: Instant) -> bool {
+    /// Whether the reports cannot be those of a steady refill.
+    pub(super) fn is_refuted(&self) -> bool {
+        self.changes > MAX_CHANGES
+    }
+
+    /// Whether the report fits the period so far. One that does not counts only if the next agrees.
+    pub(super) fn believes(&mut self, report: &Report, now: Instant) -> bool {
         let (low, high) = period_range(report, now);
         let (known_low, known_high) = self.period;
-        self.contradiction *= 0.9;
-        if low > known_high || high < known_low {
-            self.contradiction += 1.0;
-            self.period = (low, high);
-        } else {
-            self.period = (low.max(known_low), high.min(known_high));
+        let fits = low <= known_high && high >= known_low;
+        self.is_doubting = !fits && !self.is_doubting && !report.was_refused;
+        if self.is_doubting {
+            return false;
         }
+        self.changes = self.changes * 0.9 + f64::from(!fits);
+        self.period = if fits { (low.max(known_low), high.min(known_high)) } else { (low, high) };
 
         let (low, high) = self.period;
-        let period = report.window.into_iter().chain([USUAL_PERIOD]);
-        let period = period.into_iter().find(|period| (low..=high).contains(period));
-        let period = period.or_else(|| roundest(low, high));
+        let mut usual = report.window.into_iter().chain([USUAL_PERIOD]);
         // The longest period is the safe one, unless the reports leave it wide open.
-        self.rate = report.limit / period.unwrap_or(high.min(2.0 * low.max(0.5))).max(1e-3);
-        self.contradiction < MAX_CONTRADICTION
+        let longest = high.min(2.0 * low.max(0.5));
+        let period = usual.find(|period| (low..=high).contains(period)).or(roundest(low, longest));
+        self.rate = report.limit / period.unwrap_or(longest).max(1e-3);
+        true
     }
 
-    /// The quota that went between two reports, given that `ours` is what we think we spent.
-    pub(super) fn drained(&self, before: &Report, after: &Report, ours: f64) -> f64 {
+    /// The quota that went between two reports. We expected `expected` to, and the request of the
+    /// second took `last`.
+    pub(super) fn drained(&self, before: &Report, after: &Report, expected: f64, last: f64) -> f64 {
         let fall = before.remaining - after.remaining;
         let refill = self.rate * (after.sent - before.sent).as_secs_f64();
-        // A full bucket overflows, so some of the refill may never have come.
-        let room = before.limit - before.remaining;
-        if refill > room && after.remaining > after.limit / 2.0 {
-            return ours.clamp(fall + room.max(0.0), fall + refill.max(0.0));
+        let room = (before.limit - before.remaining).max(0.0);
+        let fullness = (after.remaining + last) / after.limit;
+        if refill <= room || fullness <= 0.5 {
+            return fall + refill;
         }
-        fall + refill
+        // Some of the refill may have overflowed, and the fuller it is now, the more.
+        (expected * (1.75 - 1.5 * fullness.min(1.0))).clamp(fall + room, fall + refill)
     }
 
     /// How wrong the level in one report may be.
