@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tower_pace::{Client, Route, client::Builder, rate_limit::Rate};
+use tower_pace::{Client, Route, client::Builder, event::Event, rate_limit::Rate};
 
 use super::{args::Pacing, attempts::Attempts};
 
@@ -22,8 +22,13 @@ pub(super) fn build(
         .patience(pacing.deadline)
         .attempt_timeout(timeout)
         .idle_timeout(timeout)
-        .try_retry(|retry| retry.max_attempts(MAX_ATTEMPTS))?
-        .on_event(move |event| attempts.count(event));
+        .try_retry(|retry| retry.max_attempts(MAX_ATTEMPTS))?;
+    let count = move |event: &Event| attempts.count(event);
+    // A layer that has a hook makes events for every request, and most are of no use here.
+    builder = match routes {
+        [] => builder.retry(|retry| retry.on_event(count)),
+        _ => builder.on_event(count),
+    };
     if let Some(rpm) = pacing.rpm {
         builder = builder.requests(Rate::per_minute(rpm.get())?);
     }

@@ -134,7 +134,7 @@ async fn few_file_descriptors_lose_nothing() {
         let server = provider.serve().await.unwrap();
         let folder = Folder::new(server.url(), lines(200));
         let ran = run(&mut folder.batch_after(setup)).await;
-        ran.exits(0).says("0 retried");
+        ran.exits(0).says("Attempts  0 retried");
         assert_eq!(ran.stderr.contains("The limit of 60 open files allows 14"), is_lowered);
         folder.assert_complete(200);
     }
