@@ -58,7 +58,10 @@ impl UsageReader {
 
     /// Reads the next chunk, which may end anywhere.
     pub fn feed(&mut self, mut chunk: &[u8]) {
-        let framing = match (&mut self.framing, chunk.trim_ascii_start()) {
+        if self.framing.is_none() {
+            chunk = chunk.trim_ascii_start();
+        }
+        let framing = match (&mut self.framing, chunk) {
             (Some(framing), _) => framing,
             (None, []) => return,
             (unknown, [b'{' | b'[', ..]) => unknown.insert(Framing::Json(Members::default())),

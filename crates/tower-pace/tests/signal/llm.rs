@@ -207,3 +207,12 @@ fn usage_is_found_after_ten_megabytes() {
         assert_eq!(read_in_pieces(body.as_bytes(), 16_384), usage(8, 0, 0));
     }
 }
+
+#[test]
+fn leading_white_space_reads_the_same_in_any_chunks() {
+    let body = b"  data: {\"usage\":{\"prompt_tokens\":1,\"completion_tokens\":2}}\n\n";
+    let mut reader = UsageReader::new();
+    body.chunks(1).for_each(|byte| reader.feed(byte));
+    assert_eq!(reader.usage().map(|usage| usage.output), Some(2));
+    assert_eq!(llm::usage(body), reader.usage());
+}
