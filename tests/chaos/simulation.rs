@@ -214,6 +214,7 @@ async fn run(seed: u64, requests: u64) {
     );
 
     assert_eq!(ends.values().sum::<u64>(), requests);
+    assert_eq!(ends.get(&End::Lost), None);
     assert_eq!(client.upstreams().len(), MODELS);
     for (_, layers) in client.upstreams() {
         let permits = layers.concurrency;
