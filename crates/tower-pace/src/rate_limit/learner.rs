@@ -57,12 +57,13 @@ impl Learner {
         &mut self,
         demand: &Demand,
         estimator: &Estimator,
+        cap: Duration,
         now: Instant,
     ) -> Option<(Instant, Wait)> {
         let mirrors = self.mirrors.next(demand, estimator, now);
         let waits = [
             self.ramp.next(self.in_flight, now).map(|at| (at, Wait::Ramp)),
-            self.blind.next(now).map(|at| (at, Wait::Measured)),
+            self.blind.next(cap, now).map(|at| (at, Wait::Measured)),
             mirrors.map(|(at, resource)| (at, Wait::Reported(resource))),
         ];
         waits.into_iter().flatten().max_by_key(|(at, _)| *at)
@@ -121,6 +122,11 @@ impl Learner {
             }
             Fate::Unknown => {}
         }
+    }
+
+    /// For how long a server with no quota headers has refused everything.
+    pub(super) fn shut_for(&self) -> Duration {
+        self.blind.shut_for()
     }
 
     pub(super) fn seed(&mut self, seed: u64) {

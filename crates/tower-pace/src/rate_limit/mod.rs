@@ -167,6 +167,9 @@ impl RateLimitLayer {
 
     /// Refuses requests while the server reports that it will have no quota for longer than `cap`.
     /// The default is 120 s. Declared limits are always waited for.
+    ///
+    /// A server that reports nothing is tried at least once in each `cap`. Once it has refused
+    /// everything for 10 minutes, or for `cap` if that is longer, requests are refused in between.
     #[must_use]
     pub fn cap(self, cap: Duration) -> Self {
         self.configure(|limiter| limiter.cap = cap)

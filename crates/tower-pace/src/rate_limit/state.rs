@@ -18,7 +18,7 @@ use crate::{
     marks::{Cost, Usage},
     rejected::Bucket,
     signal::Resource,
-    time::{DEFAULT_CAP, Now},
+    time::{DEFAULT_CAP, DEFAULT_PATIENCE, Now},
 };
 
 #[derive(Debug)]
@@ -112,8 +112,10 @@ impl Limiter {
     /// Decides on a request, and spends from the declared limits if `spend` and it may pass.
     #[inline]
     fn decide(&mut self, demand: &Demand, spend: bool, now: &Now) -> Result<f64, Hold> {
-        let learned =
-            self.learner.as_mut().and_then(|l| l.next(demand, &self.estimator, now.get()));
+        let learned = self
+            .learner
+            .as_mut()
+            .and_then(|l| l.next(demand, &self.estimator, self.cap, now.get()));
         let (mut wait, mut charged) = (learned, 0.0);
         if let Some(declared) = &self.declared {
             let mut declared = declared.lock();
@@ -144,7 +146,11 @@ impl Limiter {
             self.waiting = Some((wait, until, since));
         }
         let awaits_news = self.learner.as_ref().is_some_and(|learner| learner.in_flight > 0);
+        let shut_for = self.learner.as_ref().map(|learner| learner.shut_for());
         match wait {
+            Wait::Measured if shut_for > Some(self.cap.max(DEFAULT_PATIENCE)) => {
+                Hold::Refuse(Reason::RateLimited, Some(until))
+            }
             Wait::Declared(_) => Hold::Until(Reason::RateLimited, until),
             Wait::Reported(_) if !awaits_news => {
                 Hold::capped(Reason::RateLimited, until, self.cap, now)

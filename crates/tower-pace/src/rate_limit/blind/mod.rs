@@ -90,9 +90,21 @@ impl Default for Blind {
 }
 
 impl Blind {
-    /// When the next request may leave, or `None` if it may now.
+    /// When the next request may leave, or `None` if it may now. What we have only guessed never
+    /// keeps us silent for longer than `cap`.
     #[inline]
-    pub(super) fn next(&mut self, now: Instant) -> Option<Instant> {
+    pub(super) fn next(&mut self, cap: Duration, now: Instant) -> Option<Instant> {
+        let by_guess = self.next_by_guess(now)?;
+        Some(by_guess.min(after(self.last_sent?, cap))).filter(|at| *at > now)
+    }
+
+    /// For how long the server has refused everything.
+    pub(super) fn shut_for(&self) -> Duration {
+        seconds(self.rounds.latest().filter(|_| self.run.is_none()).map_or(0.0, Round::drought))
+    }
+
+    #[inline]
+    fn next_by_guess(&mut self, now: Instant) -> Option<Instant> {
         let by_mode = match &mut self.mode {
             Mode::Free => return None,
             _ if self.freed_slots.is_some_and(|freed| freed > 0) => return None,

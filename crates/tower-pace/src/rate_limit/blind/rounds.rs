@@ -141,6 +141,10 @@ impl Rounds {
         (round, Place::First)
     }
 
+    pub(super) fn latest(&self) -> Option<&Round> {
+        self.0.back()
+    }
+
     /// Whether refusals have come at even intervals, as they do when nobody else is sending.
     pub(super) fn are_regular(&self) -> bool {
         let pairs = self.0.iter().zip(self.0.iter().skip(1));

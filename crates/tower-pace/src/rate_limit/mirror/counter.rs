@@ -51,6 +51,7 @@ pub(super) struct Mirror {
     /// The counter was taken to be steady and was not, so it is not taken to be again.
     was_steady: bool,
     latest: Report,
+    is_settled: bool,
     /// Reports in a row that were not believed. `None` before the first report.
     doubts: Option<u8>,
     /// What we sent between the latest report and the one that is being read.
@@ -82,6 +83,7 @@ impl Mirror {
             counter: Counter::Steady(Steady::new(report.limit)),
             was_steady: false,
             latest: *report,
+            is_settled: false,
             doubts: None,
             covered: Spent::default(),
             covered_requests: 0.0,
@@ -111,6 +113,11 @@ impl Mirror {
 
     pub(super) fn limit(&self) -> f64 {
         self.latest.limit
+    }
+
+    /// Whether more than one report has named the present limit.
+    pub(super) fn is_settled(&self) -> bool {
+        self.is_settled
     }
 
     pub(super) fn charging(&self) -> Charging {
@@ -264,22 +271,27 @@ impl Mirror {
             };
             self.drain.observe(span, later.len() as f64, noise, range);
         }
-        match &mut self.counter {
+        let trickles = match &mut self.counter {
+            Counter::Stepped(stepped)
+                if self.resource == Resource::Requests && !self.was_steady =>
+            {
+                stepped.trickles(&self.latest, &report, span.requests)
+            }
+            _ => false,
+        };
+        match &self.counter {
             Counter::Steady(steady) if steady.is_refuted() => {
                 self.was_steady = true;
                 self.become_stepped(&report, later, estimator);
             }
-            Counter::Stepped(stepped)
-                if self.resource == Resource::Requests
-                    && !self.was_steady
-                    && stepped.trickles(&self.latest, &report, span.requests) =>
-            {
+            Counter::Stepped(_) if trickles => {
                 let mut steady = Steady::new(report.limit);
                 steady.believes(&report, now);
                 (self.counter, self.drain) = (Counter::Steady(steady), Drain::new(self.charging()));
             }
             _ => {}
         }
+        self.is_settled = !is_first && report.limit == self.latest.limit;
         (self.latest, self.doubts) = (report, Some(0));
         self.caution *= CAUTION_MEMORY;
         self.anchor(cost, later, estimator);

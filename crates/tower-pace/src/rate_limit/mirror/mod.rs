@@ -264,7 +264,10 @@ impl Mirrors {
         self.mirrors.iter().find_map(|mirror| {
             let quota = quotas.iter().find(|quota| mirror.is_of(quota))?;
             let (limit, amount) = (quota.limit?, mirror.amount(cost, estimator) as u64);
-            (quota.remaining? + quota.rounding > limit && amount > limit).then_some((amount, limit))
+            // A limit other than the one that we know is more likely nonsense than news.
+            let is_full = quota.remaining?.saturating_add(quota.rounding) > limit;
+            (is_full && amount > limit && limit as f64 == mirror.limit() && mirror.is_settled())
+                .then_some((amount, limit))
         })
     }
 
