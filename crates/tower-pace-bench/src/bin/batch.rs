@@ -30,12 +30,9 @@ use hyper_util::{
 };
 use tokio::net::TcpSocket;
 use tower::{Service, ServiceExt};
+use tower_pace_bench::{ANSWER, KEY};
 use tower_pace_sim::{Chat, Provider};
 use wait4::Wait4;
-
-const KEY: &str = "sk-benchmark-0123456789";
-
-const ANSWER: &str = r#"{"id":"chatcmpl-1","object":"chat.completion","created":1800000000,"model":"sim","choices":[{"index":0,"message":{"role":"assistant","content":"the quick brown fox jumps over the lazy dog"},"finish_reason":"stop"}],"usage":{"prompt_tokens":20,"completion_tokens":10,"total_tokens":30}}"#;
 
 #[derive(Parser)]
 struct Args {
