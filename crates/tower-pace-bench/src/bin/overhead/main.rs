@@ -4,16 +4,17 @@
 //! cargo run --release -p tower-pace-bench --bin overhead
 //! ```
 //!
-//! Each call clones the service and makes a small POST with three headers. No limit binds. The stacks
+//! Each call clones the service and a small POST with three headers. No limit binds. The stacks
 //! take turns in short rounds, and each round subtracts the same calls made without the layers.
 
 mod stacks;
 
-use std::time::Instant;
+use std::{future::poll_fn, task::Poll, time::Instant};
 
 use anyhow::Context;
 use clap::Parser;
 use cpu_time::ThreadTime;
+use futures_util::FutureExt;
 use tokio::{
     runtime::{Builder, Runtime},
     task::JoinSet,
@@ -52,12 +53,12 @@ struct Runtimes {
 impl Runtimes {
     fn time(&self, calls: &Calls) -> anyhow::Result<Cost> {
         let start = ThreadTime::now();
-        self.single.block_on(calls(CALLS))?;
+        self.single.block_on(uncounted(calls(CALLS)))?;
         let alone = start.elapsed();
 
         let start = Instant::now();
         self.threaded.block_on(async {
-            let tasks: JoinSet<_> = (0..TASKS).map(|_| calls(CALLS / TASKS)).collect();
+            let tasks: JoinSet<_> = (0..TASKS).map(|_| uncounted(calls(CALLS / TASKS))).collect();
             tasks.join_all().await.into_iter().collect::<anyhow::Result<()>>()
         })?;
         let [alone, crowded] =
@@ -70,6 +71,15 @@ impl Runtimes {
         let counted = allocation_counter::measure(|| result = self.single.block_on(calls(CALLS)));
         result.map(|()| counted.count_total as f64 / f64::from(CALLS))
     }
+}
+
+/// Counting would slow those stacks most that allocate most, so it is off while they are timed.
+fn uncounted<F: Future + Unpin>(mut task: F) -> impl Future<Output = F::Output> {
+    poll_fn(move |cx| {
+        let mut polled = Poll::Pending;
+        allocation_counter::opt_out(|| polled = task.poll_unpin(cx));
+        polled
+    })
 }
 
 fn main() -> anyhow::Result<()> {

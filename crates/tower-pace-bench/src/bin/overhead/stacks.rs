@@ -110,10 +110,10 @@ where
     B: http_body::Body<Data = Bytes, Error: Debug> + Send,
 {
     Box::new(move |count| {
-        let service = service.clone();
+        let (service, post) = (service.clone(), post());
         let run = async move {
             for call in 1..=count {
-                let response = service.clone().oneshot(black_box(post())).await;
+                let response = service.clone().oneshot(black_box(post.clone())).await;
                 let response = black_box(response).map_err(|error| anyhow!("{error:?}"))?;
                 let mut body = std::pin::pin!(response.into_body());
                 let mut length = 0;
