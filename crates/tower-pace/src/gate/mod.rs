@@ -307,7 +307,7 @@ impl<P: Policy> Gate<P> {
 pub(crate) struct Pass<P: Policy> {
     gate: Arc<Gate<P>>,
     ticket: Option<P::Ticket>,
-    subject: Option<Subject>,
+    subject: Option<Box<Subject>>,
 }
 
 impl<P: Policy> Pass<P> {
@@ -326,8 +326,9 @@ impl<P: Policy> Pass<P> {
         resolve: impl FnOnce(&mut P, P::Ticket, &Now) -> T,
     ) -> T {
         let Some(ticket) = self.ticket.take() else { return T::default() };
-        self.gate
-            .update_for(self.subject.as_ref(), |state, now| resolve(&mut state.policy, ticket, now))
+        self.gate.update_for(self.subject.as_deref(), |state, now| {
+            resolve(&mut state.policy, ticket, now)
+        })
     }
 
     /// Exchanges the ticket for another, or for none.

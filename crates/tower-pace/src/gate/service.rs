@@ -139,7 +139,7 @@ impl<P: Policy, S> Gated<P, S> {
         }
         let subject = subject::<P, B>(&request);
         if std::mem::take(&mut self.inner_is_ready)
-            && let Some(ticket) = self.admit_at_once(&request, subject.as_ref())
+            && let Some(ticket) = self.admit_at_once(&request, subject.as_deref())
         {
             let pass = Some(Pass::new(&self.gate, ticket, subject));
             return GatedFuture::Sent { future: self.inner.call(request), pass };
@@ -209,15 +209,21 @@ impl<P: Policy> Watch<P> {
 }
 
 /// The request's name in the policy's events, if anyone will read it.
+///
+/// It is boxed because every future above would carry its room, logged or not.
 #[inline]
-pub(super) fn subject<P: Policy, B>(request: &Request<B>) -> Option<Subject> {
+pub(super) fn subject<P: Policy, B>(request: &Request<B>) -> Option<Box<Subject>> {
     (P::NAMES_REQUESTS && event::is_logged())
-        .then(|| Subject::new(request.headers(), Attempt::number(request.extensions())))
+        .then(|| Box::new(Subject::new(request.headers(), Attempt::number(request.extensions()))))
 }
 
 impl<P: Policy> Pass<P> {
     #[inline]
-    pub(super) fn new(gate: &Arc<Gate<P>>, ticket: P::Ticket, subject: Option<Subject>) -> Self {
+    pub(super) fn new(
+        gate: &Arc<Gate<P>>,
+        ticket: P::Ticket,
+        subject: Option<Box<Subject>>,
+    ) -> Self {
         Self { gate: Arc::clone(gate), ticket: Some(ticket), subject }
     }
 }

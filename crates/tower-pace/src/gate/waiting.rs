@@ -78,7 +78,7 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
                         ready!(self.poll_wait(None, cx));
                         Turn::Refuse(Rejected::new(Reason::NotReady, None))
                     } else {
-                        self.take_turn(place, subject.as_ref(), cx, State::admit)
+                        self.take_turn(place, subject.as_deref(), cx, State::admit)
                     }
                 }
                 Turn::Wait(until) => Turn::Wait(until),

@@ -11,6 +11,7 @@ use std::{
 use bytes::Bytes;
 use futures_core::future::BoxFuture;
 use http::{Request, Response, request::Parts};
+use parking_lot::Mutex;
 use pin_project_lite::pin_project;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tower::{Service, ServiceExt};
@@ -38,10 +39,17 @@ const MIN_KEEPING_TIME: Duration = Duration::from_millis(250);
 /// Requests refill the budget too, so an empty one is looked at again after this long.
 const BUDGET_RECHECK: Duration = Duration::from_millis(20);
 
+/// What all clones of one service have in common.
+#[derive(Debug)]
+pub(super) struct Origin<S> {
+    pub(super) shared: Arc<Shared>,
+    /// Cloned for each later attempt, so that a call which needs none clones no service.
+    pub(super) inner: Mutex<S>,
+}
+
 /// What it takes to send a request again.
 pub(super) struct Resend<S, B: Replay> {
-    pub(super) shared: Arc<Shared>,
-    pub(super) inner: S,
+    pub(super) origin: Arc<Origin<S>>,
     pub(super) head: Parts,
     pub(super) spare: B::Spare,
     pub(super) key_is_ours: bool,
@@ -87,7 +95,7 @@ where
             this.first.set(None);
             let cause = Cause::of(&outcome, outcome::signal(&outcome));
             let is_plain = |resend: &Resend<S, B>| {
-                let config = &resend.shared.config;
+                let config = &resend.origin.shared.config;
                 !config.retries(cause) && !config.observer.has_hook()
             };
             let is_final =
@@ -128,7 +136,7 @@ where
     /// Returns the outcome for the caller, and the number of attempts that were sent.
     async fn run(&mut self, mut outcome: Outcome<R>) -> (Outcome<Peeked<R>>, u32) {
         let whole = |outcome: Outcome<R>| outcome.map(|response| response.map(Peeked::whole));
-        let shared = Arc::clone(&self.shared);
+        let shared = Arc::clone(&self.origin.shared);
         let config = &shared.config;
         let repeatable = config.is_repeatable(&self.head, self.key_is_ours);
         let send_by = SendBy::of(&self.head.extensions);
@@ -177,14 +185,14 @@ where
         request.extensions_mut().insert(plan.attempt);
         request.extensions_mut().insert(SendBy(give_up));
         // The earlier refusal would tell the caller that a request which may have run did not.
-        let may_report_last = self.shared.config.is_repeatable(&self.head, self.key_is_ours);
+        let may_report_last = self.origin.shared.config.is_repeatable(&self.head, self.key_is_ours);
         let deadline = request.extensions().get().copied().filter(|_| may_report_last);
 
         if plan.draws_on_budget {
-            timeout_at(give_up, self.shared.withdraw()).await.ok()?;
+            timeout_at(give_up, self.origin.shared.withdraw()).await.ok()?;
         }
         // A clone, so that whatever it reserves is released with it.
-        let ready = self.inner.clone().ready_oneshot();
+        let ready = self.origin.inner.lock().clone().ready_oneshot();
         let response = match timeout_at(give_up, ready).await.ok()?.map_err(Into::into) {
             Ok(mut inner) => inner.call(request),
             Err(error) => return Some(Err(error)),
@@ -197,7 +205,7 @@ where
     }
 
     fn emit(&self, event: &Event) {
-        self.shared.config.observer.emit(event, &Subject::new(&self.head.headers, 1));
+        self.origin.shared.config.observer.emit(event, &Subject::new(&self.head.headers, 1));
     }
 }
 

@@ -26,7 +26,7 @@ pub use self::{
 };
 use self::{
     budget::Balance,
-    future::Resend,
+    future::{Origin, Resend},
     state::{Config, IDEMPOTENCY_KEY, RepeatableIf},
 };
 use crate::{
@@ -180,11 +180,12 @@ impl RetryLayer {
     }
 }
 
-impl<S> Layer<S> for RetryLayer {
+impl<S: Clone> Layer<S> for RetryLayer {
     type Service = Retry<S>;
 
     fn layer(&self, inner: S) -> Retry<S> {
-        Retry { shared: Arc::clone(&self.shared), inner }
+        let origin = Origin { shared: Arc::clone(&self.shared), inner: Mutex::new(inner.clone()) };
+        Retry { origin: Arc::new(origin), inner }
     }
 }
 
@@ -197,7 +198,7 @@ impl Idle for RetryLayer {
 /// The service that [`RetryLayer`] makes.
 #[derive(Clone, Debug)]
 pub struct Retry<S> {
-    shared: Arc<Shared>,
+    origin: Arc<Origin<S>>,
     inner: S,
 }
 
@@ -219,14 +220,15 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let config = &self.shared.config;
-        self.shared.state.requests.fetch_add(1, Ordering::Relaxed);
+        let Shared { config, state } = &*self.origin.shared;
+        state.requests.fetch_add(1, Ordering::Relaxed);
         let (mut head, body) = request.into_parts();
         let key_is_ours = config.adds_idempotency_key && add_idempotency_key(&mut head);
         let (body, spare) = body.split(config.max_replay_bytes);
-        let first = self.inner.call(Request::from_parts(head.clone(), body));
-        let (shared, inner) = (Arc::clone(&self.shared), self.inner.clone());
-        ResponseFuture::new(first, Resend { shared, inner, head, spare, key_is_ours })
+        // The original is the one that is sent, since a copy has no room for more headers.
+        let origin = Arc::clone(&self.origin);
+        let resend = Resend { origin, head: head.clone(), spare, key_is_ours };
+        ResponseFuture::new(self.inner.call(Request::from_parts(head, body)), resend)
     }
 }
 
