@@ -106,6 +106,10 @@ where
                         read.prefix = data;
                         &read.prefix
                     } else {
+                        // Growing by steps would copy a large body several times.
+                        let rest = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
+                        joined
+                            .reserve(read.prefix.len() + rest.saturating_add(data.len()).min(room));
                         joined.extend_from_slice(&mem::take(&mut read.prefix));
                         joined.extend_from_slice(&data);
                         joined

@@ -1,10 +1,10 @@
 //! The client's settings.
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Request, Response};
-use tower::{Layer, Service};
+use tower::{Layer, Service, service_fn};
 use tower_http::decompression::DecompressionLayer;
 
 use super::{
@@ -241,7 +241,9 @@ impl Builder {
 impl Builder {
     /// The client, over hyper and rustls.
     pub fn build(self) -> Result<Client, BuildError> {
-        let hyper = self.transport.build()?;
+        // hyper's client is costly to clone, and needs no readying.
+        let hyper = Arc::new(self.transport.build()?);
+        let hyper = service_fn(move |request| hyper.request(request));
         self.build_over(DecompressionLayer::new().layer(hyper))
     }
 

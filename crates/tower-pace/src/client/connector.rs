@@ -33,9 +33,11 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 type Hop = MaybeHttpsStream<TokioIo<TcpStream>>;
 
 /// Connects within one timeout that covers DNS, TCP, the proxy and TLS.
+///
+/// hyper clones it several times for every request, so a clone is one reference count.
 #[derive(Clone)]
 pub(super) struct Connector {
-    https: HttpsConnector<FirstHop>,
+    https: Arc<HttpsConnector<FirstHop>>,
     timeout: Duration,
 }
 
@@ -51,7 +53,8 @@ impl Connector {
         let with_tls = |tls| HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
         let to_proxy = with_tls(tls.clone()).enable_http1().wrap_connector(tcp.clone());
         let first_hop = FirstHop { tcp, to_proxy, proxies: Arc::new(proxies) };
-        Self { https: with_tls(tls).enable_all_versions().wrap_connector(first_hop), timeout }
+        let https = with_tls(tls).enable_all_versions().wrap_connector(first_hop);
+        Self { https: Arc::new(https), timeout }
     }
 }
 
@@ -65,7 +68,7 @@ impl Service<Uri> for Connector {
     }
 
     fn call(&mut self, server: Uri) -> Self::Future {
-        let connect = tokio::time::timeout(self.timeout, self.https.clone().oneshot(server));
+        let connect = tokio::time::timeout(self.timeout, (*self.https).clone().oneshot(server));
         let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, "connecting timed out");
         Box::pin(async move { connect.await.map_err(timed_out)? })
     }

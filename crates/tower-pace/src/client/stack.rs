@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{HeaderValue, Request, Response};
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
-use tower_http::request_id::{MakeRequestUuid, SetRequestIdLayer};
+use uuid::Uuid;
 
 use super::{
     BuildError, Builder, Client, Inner,
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Body, BoxError, ConcurrencyLimitLayer, DeadlineLayer, PerKeyLayer, RouteLayer, TimeoutLayer,
-    llm::DescribeLayer,
+    event::X_REQUEST_ID, llm::DescribeLayer,
 };
 
 pub(super) type Stack = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>;
@@ -52,7 +52,7 @@ pub(super) fn assemble(settings: Builder, transport: Stack) -> Result<Client, Bu
     // Describing above retry reads each body once, and tells retry and route the model.
     let outer = ServiceBuilder::new()
         .layer(DeadlineLayer::new(settings.deadline))
-        .layer(SetRequestIdLayer::x_request_id(MakeRequestUuid))
+        .map_request(with_request_id)
         .layer(DescribeLayer::new())
         .layer(retry);
     let stack = match router {
@@ -60,6 +60,18 @@ pub(super) fn assemble(settings: Builder, transport: Stack) -> Result<Client, Bu
         None => boxed(outer.service(paced)),
     };
     Ok(Client { inner: Arc::new(Inner { stack, upstreams, shutdown }) })
+}
+
+/// Gives the request an id unless it has one. Retries keep it, and logs show it.
+fn with_request_id(mut request: Request<Body>) -> Request<Body> {
+    if !request.headers().contains_key(X_REQUEST_ID) {
+        let mut text = Uuid::encode_buffer();
+        if let Ok(id) = HeaderValue::from_str(Uuid::new_v4().hyphenated().encode_lower(&mut text)) {
+            // A request whose headers are full goes without.
+            let _ = request.headers_mut().try_insert(X_REQUEST_ID, id);
+        }
+    }
+    request
 }
 
 fn router(settings: &Builder) -> Result<Option<RouteLayer>, BuildError> {

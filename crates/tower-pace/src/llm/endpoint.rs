@@ -68,7 +68,10 @@ fn is_api_root(segment: &str, parent: &str) -> bool {
 /// assert_eq!(tower_pace::llm::model_in_path(path), Some("gemini-flash"));
 /// ```
 pub fn model_in_path(path: &str) -> Option<&str> {
-    let between = |before: &str, after: char| Some(path.split_once(before)?.1.split_once(after)?.0);
+    let between = |before: &str, after: char| {
+        let start = memchr::memmem::find(path.as_bytes(), before.as_bytes())? + before.len();
+        Some(path.get(start..)?.split_once(after)?.0)
+    };
     between("/openai/deployments/", '/')
         .or_else(|| between("/models/", ':'))
         .or_else(|| between("/model/", '/'))

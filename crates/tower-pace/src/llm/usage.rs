@@ -1,6 +1,6 @@
 //! The tokens that a response reports, read as its body passes.
 
-use std::sync::LazyLock;
+use std::{mem, sync::LazyLock};
 
 use memchr::memmem::Finder;
 use serde::Deserialize;
@@ -47,7 +47,7 @@ pub struct UsageReader {
 #[derive(Debug)]
 enum Framing {
     Json(Members),
-    Events(Events),
+    Events(Stream),
 }
 
 impl UsageReader {
@@ -65,24 +65,45 @@ impl UsageReader {
             (Some(framing), _) => framing,
             (None, []) => return,
             (unknown, [b'{' | b'[', ..]) => unknown.insert(Framing::Json(Members::default())),
-            (unknown, _) => unknown.insert(Framing::Events(Events::new(LARGEST_EVENT))),
+            (unknown, _) => unknown.insert(Framing::Events(Stream::new())),
         };
         match framing {
             Framing::Json(members) => members.feed(chunk, &mut self.counts),
-            Framing::Events(events) => {
-                while let Some(event) = events.next(&mut chunk) {
-                    let data = event.data.as_bytes();
-                    if COUNT_KEYS.iter().any(|key| key.find(data).is_some()) {
-                        self.counts.update(data);
-                    }
-                }
-            }
+            Framing::Events(stream) => stream.feed(chunk, &mut self.counts),
         }
     }
 
     /// The usage so far. `None` until the prompt's tokens have been reported.
     pub fn usage(&self) -> Option<Usage> {
         self.counts.usage()
+    }
+}
+
+/// Picks the usage out of server-sent events.
+#[derive(Debug)]
+struct Stream {
+    events: Events,
+    is_between_events: bool,
+}
+
+impl Stream {
+    fn new() -> Self {
+        Self { events: Events::new(LARGEST_EVENT), is_between_events: false }
+    }
+
+    fn feed(&mut self, mut chunk: &[u8], counts: &mut Counts) {
+        let has_count = |text: &[u8]| COUNT_KEYS.iter().any(|key| key.find(text).is_some());
+        let ends_event = chunk.ends_with(b"\n\n") || chunk.ends_with(b"\r\n\r\n");
+        let is_whole = mem::replace(&mut self.is_between_events, ends_event) && ends_event;
+        // Nearly every chunk is whole events without a count, which are not worth decoding.
+        if is_whole && !has_count(chunk) {
+            return;
+        }
+        while let Some(event) = self.events.next(&mut chunk) {
+            if has_count(event.data.as_bytes()) {
+                counts.update(event.data.as_bytes());
+            }
+        }
     }
 }
 
