@@ -11,6 +11,7 @@ use tower_pace::{
     client::Route,
     event::{BreakerState, Event},
     metrics::{Metrics, WAIT_BUCKETS},
+    per_key::Upstream,
     signal::Resource,
 };
 use tower_pace_sim::{Chat, Dialect, Limit, Outage, Provider, RetryAfter};
@@ -122,6 +123,9 @@ async fn the_dashboard_and_the_manual_name_only_metrics_that_exist() {
     let recorder = recorder();
     let _installed = metrics::set_default_local_recorder(&recorder);
     a_failover().await;
+    Metrics::new("client").upstream_hook(&Upstream::of(&Chat::new(0).request().into_parts().0))(
+        &Event::SharingFailed,
+    );
     let (page, _) = a_hard_day(&recorder).await;
 
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();

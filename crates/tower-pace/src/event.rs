@@ -142,6 +142,8 @@ pub enum Event {
     LearnedSlots(Option<usize>),
     /// A request's cost was settled.
     Tokens(Usage),
+    /// An exchange with Redis failed or took too long. A layer in use tries again every 500 ms.
+    SharingFailed,
 }
 
 /// Which request an event is about. Captured only if someone may log it.

@@ -9,6 +9,7 @@ pub mod client;
 pub mod concurrency;
 pub mod deadline;
 pub mod event;
+pub mod fleet;
 pub mod inspect;
 #[cfg(any(feature = "async-openai", feature = "axum", feature = "reqwest", feature = "tonic"))]
 pub mod interop;
@@ -40,6 +41,7 @@ pub use breaker::CircuitBreakerLayer;
 pub use client::{Client, Route};
 pub use concurrency::ConcurrencyLimitLayer;
 pub use deadline::{DeadlineLayer, TimeoutLayer};
+pub use fleet::Fleet;
 pub use idle::Idle;
 pub use inspect::InspectLayer;
 pub use per_key::PerKeyLayer;

@@ -26,6 +26,7 @@ pub(crate) const TIMER_SLACK: f64 = 0.005;
 
 #[derive(Debug)]
 pub(crate) struct Ramp {
+    first_rate: f64,
     level: f64,
     burst: f64,
     at: Option<Instant>,
@@ -33,7 +34,7 @@ pub(crate) struct Ramp {
 
 impl Default for Ramp {
     fn default() -> Self {
-        Self { level: FIRST_BURST, burst: FIRST_BURST, at: None }
+        Self { first_rate: FIRST_RATE, level: FIRST_BURST, burst: FIRST_BURST, at: None }
     }
 }
 
@@ -42,11 +43,16 @@ impl Ramp {
     #[inline]
     pub(crate) fn next(&mut self, in_flight: usize, now: Instant) -> Option<Instant> {
         let in_flight = in_flight as f64;
-        let rate = FIRST_RATE + in_flight * in_flight / (in_flight + MANY);
+        let rate = self.first_rate + in_flight * in_flight / (in_flight + MANY);
         let elapsed = now - self.at.replace(now).unwrap_or(now);
         self.level =
             (self.level + rate * elapsed.as_secs_f64()).min(self.burst + rate * TIMER_SLACK);
         (self.level < 1.0).then(|| after(now, seconds((1.0 - self.level) / rate).max(TICK)))
+    }
+
+    /// Makes it a `share` of a fleet's one ramp, which starts no faster than a `known` limit.
+    pub(crate) fn divide(&mut self, share: f64, known: Option<f64>) {
+        self.first_rate = share * known.unwrap_or(FIRST_RATE).clamp(1.0, FIRST_RATE);
     }
 
     /// Counts a request, and says whether it left the ramp empty.

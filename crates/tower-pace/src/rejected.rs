@@ -31,6 +31,8 @@ pub enum Reason {
     TooManyKeys,
     /// The client is shutting down.
     ShuttingDown,
+    /// Redis is down, and the fleet is set to fail closed.
+    Unshared,
 }
 
 impl Reason {
@@ -46,6 +48,7 @@ impl Reason {
             Self::QueueFull => "queue_full",
             Self::TooManyKeys => "too_many_keys",
             Self::ShuttingDown => "shutting_down",
+            Self::Unshared => "unshared",
         }
     }
 }
@@ -64,6 +67,7 @@ impl fmt::Display for Reason {
             Self::QueueFull => "the queue is full",
             Self::TooManyKeys => "too many keys are in use",
             Self::ShuttingDown => "the client is shutting down",
+            Self::Unshared => "Redis, which holds the shared limits, is slow or down",
         })
     }
 }

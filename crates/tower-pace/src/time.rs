@@ -46,6 +46,12 @@ impl Now {
     }
 }
 
+impl From<Instant> for Now {
+    fn from(now: Instant) -> Self {
+        Self(now.into())
+    }
+}
+
 /// A timer that takes no memory until it is first set.
 #[derive(Debug, Default)]
 pub(crate) struct Alarm(Option<Pin<Box<Sleep>>>);

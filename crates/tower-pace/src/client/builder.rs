@@ -3,13 +3,13 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{Request, Response, request::Parts};
 use tower::{Layer, Service, service_fn};
 use tower_http::decompression::DecompressionLayer;
 
 use super::{
     BuildError, Client, Layers, Route,
-    layers::{Adjust, Limits},
+    layers::{Adjust, Limits, ScopeOf},
     stack,
     transport::{Proxy, Transport},
 };
@@ -42,6 +42,8 @@ pub struct Builder {
     pub(super) idle_timeout: Duration,
     pub(super) adjust: Option<Box<Adjust>>,
     pub(super) observer: Observer,
+    pub(super) key_of: fn(&Parts) -> Upstream,
+    pub(super) scope_of: Option<Box<ScopeOf>>,
 }
 
 impl Default for Builder {
@@ -60,6 +62,8 @@ impl Default for Builder {
             idle_timeout: ATTEMPT_TIMEOUT,
             adjust: None,
             observer: Observer::default(),
+            key_of: Upstream::of,
+            scope_of: None,
         }
     }
 }

@@ -9,6 +9,7 @@ use crate::{
     breaker::CircuitBreaker,
     concurrency::ConcurrencyLimit,
     event::{Event, Observer},
+    fleet::Scope,
     per_key::Upstream,
     rate_limit::{Rate, RateLimit},
     retry_after::RetryAfter,
@@ -80,6 +81,8 @@ impl Limits {
 
 pub(super) type Adjust = dyn Fn(&Upstream, Layers) -> Layers + Send + Sync;
 
+pub(super) type ScopeOf = dyn Fn(&Upstream) -> Scope + Send + Sync;
+
 /// Makes the layers of each new upstream.
 pub(super) struct Factory {
     /// The limiters that upstreams fork, and so share their declared limits with.
@@ -87,6 +90,7 @@ pub(super) struct Factory {
     pub(super) routed: HashMap<Arc<str>, RateLimitLayer>,
     pub(super) max_concurrency: usize,
     pub(super) patience: Option<Duration>,
+    pub(super) scope_of: Option<Box<ScopeOf>>,
     pub(super) adjust: Option<Box<Adjust>>,
     pub(super) observer: Observer,
 }
@@ -105,6 +109,11 @@ impl Factory {
             layers.rate_limit = layers.rate_limit.cap(patience);
             layers.breaker = layers.breaker.patience(patience);
             layers.retry_after = layers.retry_after.cap(patience);
+        }
+        if let Some(scope) = self.scope_of.as_ref().map(|scope_of| scope_of(upstream)) {
+            layers.rate_limit = layers.rate_limit.shared(&scope);
+            layers.retry_after = layers.retry_after.shared(&scope);
+            layers.concurrency = layers.concurrency.shared(&scope);
         }
         if let Some(adjust) = &self.adjust {
             layers = adjust(upstream, layers);

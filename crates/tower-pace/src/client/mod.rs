@@ -7,6 +7,8 @@ mod layers;
 #[cfg(feature = "metrics")]
 mod metered;
 mod route;
+#[cfg(feature = "redis")]
+mod shared;
 mod shutdown;
 mod stack;
 mod transport;

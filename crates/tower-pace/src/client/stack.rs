@@ -38,10 +38,11 @@ pub(super) fn assemble(settings: Builder, transport: Stack) -> Result<Client, Bu
         routed: names.zip(routes.iter().map(|route| route.limits.and(&limits).limiter())).collect(),
         max_concurrency,
         patience,
+        scope_of: settings.scope_of,
         adjust: settings.adjust,
         observer,
     };
-    let upstreams = PerKeyLayer::new(move |upstream| factory.make(upstream));
+    let upstreams = PerKeyLayer::by(settings.key_of, move |upstream| factory.make(upstream));
 
     let shutdown = Arc::new(Shutdown::default());
     let attempt = ServiceBuilder::new()

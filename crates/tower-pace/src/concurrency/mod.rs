@@ -1,6 +1,7 @@
 //! Limits the requests in flight, to a declared number or to one that it learns.
 
 mod body;
+mod shared;
 mod slots;
 mod state;
 
@@ -10,10 +11,14 @@ use http::{Response, StatusCode};
 use http_body::Body;
 
 pub use self::body::ResponseBody;
-use self::state::{Permit, Permits};
+use self::{
+    shared::Shared,
+    state::{Permit, Permits},
+};
 use crate::{
     InvalidSetting,
     event::Event,
+    fleet::{Link, Scope},
     gate::{Gate, Pass, Settings, gated_service},
     outcome::{self, Crowding, Outcome},
     setting::{literal, require},
@@ -88,6 +93,15 @@ impl ConcurrencyLimitLayer {
         Ok(self)
     }
 
+    /// Makes the declared limit one for all replicas that use this scope. A learned limit stays
+    /// this replica's own.
+    #[must_use]
+    pub fn shared(self, scope: &Scope) -> Self {
+        let shared = Box::new(Shared::new(Link::new(scope, &self.gate)));
+        self.gate.update(|state, _| state.policy.shared = Some(shared));
+        self
+    }
+
     /// Refuses requests over the limit with [`Reason::Overloaded`](crate::Reason::Overloaded).
     #[must_use]
     pub fn shed(self) -> Self {
@@ -154,7 +168,7 @@ fn finish<R: Body>(outcome: Outcome<R>, mut pass: Pass<Permits>) -> Outcome<Resp
     }
     let body = response.body();
     if body.is_end_stream() || body.size_hint().exact().is_some_and(|size| size <= SMALL_BODY) {
-        pass.resolve(|permits, _, _| permits.release());
+        pass.resolve(|permits, _, now| permits.release(now));
         return Ok(response.map(|body| ResponseBody::new(body, None)));
     }
     pass.renew(|permits, _, now| Some(permits.await_reader(now.get())));

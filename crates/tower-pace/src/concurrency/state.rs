@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use tokio::time::Instant;
 
-use super::slots::{Sent, Slots};
+use super::{
+    shared::Shared,
+    slots::{Sent, Slots},
+};
 use crate::{
     Reason,
     event::Event,
@@ -19,6 +22,7 @@ const UNREAD_GRACE: Duration = Duration::from_secs(1);
 pub(super) struct Permits {
     pub(super) max: usize,
     pub(super) learned: Option<Box<Slots>>,
+    pub(super) shared: Option<Box<Shared>>,
     pub(super) is_observed: bool,
     in_flight: usize,
     /// When the permits of bodies that nobody has begun to read run out, oldest first.
@@ -40,6 +44,7 @@ impl Permits {
         Self {
             max,
             learned,
+            shared: None,
             is_observed: false,
             in_flight: 0,
             unread: BTreeMap::new(),
@@ -59,8 +64,11 @@ impl Permits {
     }
 
     #[inline]
-    pub(super) fn release(&mut self) {
+    pub(super) fn release(&mut self, now: &Now) {
         self.in_flight -= 1;
+        if let Some(shared) = self.shared.as_mut().filter(|_| self.max < usize::MAX) {
+            shared.on_release(self.in_flight, now.get());
+        }
     }
 
     /// Passes a request's permit on to its response body.
@@ -93,7 +101,9 @@ impl Policy for Permits {
         room.map_err(|at| {
             let next_expiry = self.unread.first_key_value().map(|(_, at)| *at);
             Hold::Recheck(Reason::Overloaded, earliest(at, next_expiry))
-        })
+        })?;
+        let shared = self.shared.as_mut().filter(|_| self.max < usize::MAX);
+        shared.map_or(Ok(()), |shared| shared.check(in_flight, self.max, now.get()))
     }
 
     #[inline]
@@ -101,18 +111,19 @@ impl Policy for Permits {
         self.check(demand, now)?;
         let sent = self.learned.as_mut().map(|slots| slots.send(self.in_flight, now.get()));
         self.in_flight += 1;
+        self.shared.iter_mut().for_each(|shared| shared.on_admit(self.in_flight));
         Ok(Permit::Request(sent))
     }
 
-    fn abandon(&mut self, permit: Permit, _: &Now) {
+    fn abandon(&mut self, permit: Permit, now: &Now) {
         if self.begin_reading(permit).is_some() {
-            self.release();
+            self.release(now);
         }
     }
 
     #[inline]
     fn is_clear(&self) -> bool {
-        self.in_flight < self.max && self.learned.is_none()
+        self.in_flight < self.max && self.learned.is_none() && self.shared.is_none()
     }
 
     fn is_idle(&mut self, now: &Now) -> bool {
@@ -124,6 +135,9 @@ impl Policy for Permits {
         if self.is_observed && self.reported_in_flight != self.in_flight {
             let before = std::mem::replace(&mut self.reported_in_flight, self.in_flight);
             return Some(Event::InFlight { change: self.in_flight as i64 - before as i64 });
+        }
+        if let Some(failure) = self.shared.as_mut().and_then(|shared| shared.link.take_event()) {
+            return Some(failure);
         }
         let slots = self.learned.as_ref()?.confirmed();
         (std::mem::replace(&mut self.reported_slots, slots) != slots)

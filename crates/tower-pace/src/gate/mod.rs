@@ -105,6 +105,9 @@ pub(crate) enum Hold {
     Recheck(Reason, Option<Instant>),
     /// It must not wait. Its caller may come back at this time.
     Refuse(Reason, Option<Instant>),
+    /// The fleet's ledger is being asked, until this time at the latest. That is no reason to
+    /// refuse, even where requests never wait for a limit.
+    Asking(Instant),
 }
 
 impl Hold {
@@ -115,13 +118,16 @@ impl Hold {
 
     fn time(self) -> Option<Instant> {
         match self {
-            Self::Until(_, at) => Some(at),
+            Self::Until(_, at) | Self::Asking(at) => Some(at),
             Self::Recheck(_, at) | Self::Refuse(_, at) => at,
         }
     }
 
     fn rejection(self, now: &Now) -> Rejected {
-        let (Self::Until(reason, _) | Self::Recheck(reason, _) | Self::Refuse(reason, _)) = self;
+        let (Self::Until(reason, _) | Self::Recheck(reason, _) | Self::Refuse(reason, _)) = self
+        else {
+            return Rejected::new(Reason::NotReady, None);
+        };
         // A probe usually ends long before its lease, so that time would send callers away in vain.
         let awaits_probe = matches!(self, Self::Recheck(Reason::CircuitOpen, _));
         Rejected::new(reason, self.time().filter(|_| !awaits_probe).map(|at| at - now.get()))
@@ -174,7 +180,11 @@ impl<P: Policy> State<P> {
     }
 
     fn refuses(&self, hold: Hold) -> bool {
-        self.settings.never_wait || matches!(hold, Hold::Refuse(..))
+        match hold {
+            Hold::Until(..) | Hold::Recheck(..) => self.settings.never_wait,
+            Hold::Refuse(..) => true,
+            Hold::Asking(_) => false,
+        }
     }
 
     fn admit(&mut self, demand: &Demand, now: &Now) -> Result<P::Ticket, Hold> {

@@ -29,4 +29,5 @@ catalog! {
     describe_counter BREAKER_CHANGES = "pace_breaker_changes_total", "Changes of a circuit breaker's state.";
     describe_counter FAILOVERS = "pace_failovers_total", "Requests that moved to another route.";
     describe_gauge BENCHED = "pace_benched_routes", "Routes that get only probes.";
+    describe_counter SHARING_FAILURES = "pace_sharing_failures_total", "Exchanges with Redis that failed or took too long.";
 }

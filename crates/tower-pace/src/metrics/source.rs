@@ -9,7 +9,7 @@ use super::{
     catalog::{
         ATTEMPTS, BENCHED, BREAKER_CHANGES, BREAKERS, FAILOVERS, IN_FLIGHT, LEARNED_RATE,
         LEARNED_SLOTS, PAUSES, QUEUE_WAIT, QUEUED, REJECTIONS, REQUESTS, RETRIES, RETRY_WAIT,
-        TOKENS,
+        SHARING_FAILURES, TOKENS,
     },
     labels::{self, Names, label},
 };
@@ -60,6 +60,7 @@ impl Source {
                 self.count(REJECTIONS, [label("reason", reason.as_str())], 1)
             }
             Event::Paused { .. } => self.count(PAUSES, [], 1),
+            Event::SharingFailed => self.count(SHARING_FAILURES, [], 1),
             Event::Queued => add(&self.queued, 1.0),
             Event::Dequeued { waited } => {
                 add(&self.queued, -1.0);

@@ -1,7 +1,7 @@
 //! The default key: one for each limit that a provider keeps.
 
 use std::{
-    hash::{DefaultHasher, Hash, Hasher},
+    hash::{DefaultHasher, Hasher},
     sync::Arc,
 };
 
@@ -24,20 +24,40 @@ pub struct Upstream {
 impl Upstream {
     /// The key of a request. The model comes from its [`Model`] extension.
     pub fn of(request: &Parts) -> Self {
-        let mut hasher = DefaultHasher::new();
-        for name in &CREDENTIAL_HEADERS {
-            request.headers.get(name).map(|value| stable_part(value.as_bytes())).hash(&mut hasher);
+        Self::hashed(request, DefaultHasher::new())
+    }
+
+    /// The key of a request, with its credential hashed by `hasher`.
+    #[inline]
+    pub(crate) fn hashed(request: &Parts, mut hasher: impl Hasher) -> Self {
+        // Plain bytes, which are the same on every platform. No part can hold a line break.
+        let mut add = |place: usize, part: &[u8]| {
+            hasher.write(&[b'\n', place as u8]);
+            hasher.write(part);
+        };
+        for (place, name) in CREDENTIAL_HEADERS.iter().enumerate() {
+            request.headers.get(name).inspect(|value| add(place, stable_part(value.as_bytes())));
         }
         let query = request.uri.query().unwrap_or_default();
-        query.split('&').find_map(|pair| pair.strip_prefix("key=")).hash(&mut hasher);
+        query
+            .split('&')
+            .find_map(|pair| pair.strip_prefix("key="))
+            .inspect(|key| add(b'?'.into(), key.as_bytes()));
 
         let mut authority = request.uri.authority().cloned();
         if let Some((user, host)) = authority.as_ref().and_then(|a| a.as_str().rsplit_once('@')) {
-            user.hash(&mut hasher);
+            add(b'@'.into(), user.as_bytes());
             authority = host.parse().ok();
         }
         let (model, route) = (request.extensions.get().cloned(), request.extensions.get().cloned());
         Self { authority, credential: hasher.finish(), model, route }
+    }
+
+    /// Names the route, the host and the credential's hash.
+    #[cfg(all(feature = "client", feature = "redis"))]
+    pub(crate) fn account(&self) -> String {
+        let host = self.authority().map_or("", Authority::as_str).to_ascii_lowercase();
+        format!("{host} {:016x} {}", self.credential, self.route().unwrap_or_default())
     }
 
     /// The host and port.

@@ -96,6 +96,14 @@ impl Declared {
         latest.map_or(Ok(()), Err)
     }
 
+    pub(super) fn rates(&self) -> Vec<(Resource, Rate)> {
+        let rate = |limit: &Limit| match limit.meter {
+            Meter::Requests(_) => (Resource::Requests, limit.rate),
+            Meter::Tokens(_) => (Resource::Tokens, limit.rate),
+        };
+        self.limits.iter().map(rate).collect()
+    }
+
     /// The most tokens that one request can ever have, if there is a limit on them.
     pub(super) fn largest_cost(&self) -> Option<u32> {
         let on_tokens = self.limits.iter().filter(|limit| matches!(limit.meter, Meter::Tokens(_)));

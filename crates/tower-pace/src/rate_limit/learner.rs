@@ -33,6 +33,8 @@ pub(super) struct Learner {
 pub(super) struct Sent {
     number: u64,
     emptied_ramp: bool,
+    /// Whether a fleet learns from its refusal, and not this learner.
+    pub(super) is_leased: bool,
 }
 
 /// What an attempt's outcome means for the quota.
@@ -80,9 +82,10 @@ impl Learner {
         self.blind.spend(now);
         self.in_flight += 1;
         self.sent += 1;
-        Sent { number: self.sent - 1, emptied_ramp: self.ramp.spend() }
+        Sent { number: self.sent - 1, emptied_ramp: self.ramp.spend(), is_leased: false }
     }
 
+    /// Returns the wait of a refusal that is left for the fleet to learn from.
     #[inline]
     pub(super) fn resolve(
         &mut self,
@@ -90,7 +93,7 @@ impl Learner {
         fate: Fate<'_>,
         estimator: &Estimator,
         now: Instant,
-    ) {
+    ) -> Option<Duration> {
         self.in_flight -= 1;
         let was_refused = matches!(fate, Fate::Throttled { .. });
         let attempt = Returned { number: sent.number, sent: at, cost, was_refused };
@@ -110,6 +113,10 @@ impl Learner {
                     self.ramp.on_refusal();
                     self.sent_at_refusal = self.sent;
                     if !self.mirrors.explain(attempt, quotas, estimator, now) {
+                        if sent.is_leased {
+                            self.blind.void(at);
+                            return Some(wait);
+                        }
                         let may_be_crowding = crowding == Crowding::Suspected;
                         self.blind.on_refusal((sent.number, at), wait, may_be_crowding, now);
                     }
@@ -122,6 +129,21 @@ impl Learner {
             }
             Fate::Unknown => {}
         }
+        None
+    }
+
+    /// Takes in that it is one of `members`, with a `share` of their traffic, and that another has
+    /// read a limit of `reported` requests a second from headers.
+    pub(super) fn join(&mut self, members: f64, share: f64, reported: Option<f64>) {
+        let _ = members;
+        self.ramp.divide(share, reported.filter(|_| self.mirrors.is_empty()));
+    }
+
+    /// The requests a second that the reported limits allow, at `tokens` each.
+    pub(super) fn reported_rate(&mut self, tokens: f64, now: Instant) -> Option<f64> {
+        let each = |resource| if resource == Resource::Requests { 1.0 } else { tokens };
+        let rates = self.mirrors.learned(now).map(|limit| limit.per_second / each(limit.resource));
+        rates.filter(|rate| rate.is_finite()).reduce(f64::min)
     }
 
     /// For how long a server with no quota headers has refused everything.

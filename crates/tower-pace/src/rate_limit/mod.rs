@@ -11,6 +11,7 @@ mod mirror;
 mod news;
 mod period;
 mod rate;
+mod shared;
 mod state;
 mod status;
 
@@ -31,11 +32,13 @@ pub use self::{
 };
 use self::{
     learner::Fate,
+    shared::Shared,
     state::{Limiter, Ticket},
 };
 use crate::{
     Reason, Rejected,
     event::Event,
+    fleet::{Link, Scope},
     gate::{Gate, Pass, Policy, Settings, gated_service},
     marks::{Advertised, Settlement},
     outcome::{self, Outcome},
@@ -143,6 +146,13 @@ impl RateLimitLayer {
         self.configure(|limiter| limiter.charging = Some(charging))
     }
 
+    /// Shares the declared and the learned limits with every replica that uses this scope.
+    #[must_use]
+    pub fn shared(self, scope: &Scope) -> Self {
+        let shared = Box::new(Shared::new(Link::new(scope, &self.gate)));
+        self.configure(|limiter| limiter.shared = Some(shared))
+    }
+
     /// Refuses requests over a limit with [`Reason::RateLimited`], instead of queueing them.
     #[must_use]
     pub fn reject(self) -> Self {
@@ -199,9 +209,11 @@ impl RateLimitLayer {
     /// queue and learns by itself. Forks let one declared limit cover several models.
     #[must_use]
     pub fn fork(&self) -> Self {
-        Self {
-            gate: self.gate.read(|state, _| Gate::new(state.policy.fork(), state.settings.clone())),
-        }
+        let (gate, scope) = self.gate.read(|state, _| {
+            let scope = state.policy.shared.as_ref().map(|shared| shared.link.scope().clone());
+            (Gate::new(state.policy.fork(), state.settings.clone()), scope)
+        });
+        scope.iter().fold(Self { gate }, Self::shared)
     }
 
     /// A handle that shows what has been learned and why requests wait.
@@ -241,7 +253,7 @@ fn finish<R>(mut outcome: Outcome<R>, mut pass: Pass<Limiter>) -> Outcome<R> {
     let too_large = pass.resolve(|limiter, ticket, now| {
         limiter.resolve(ticket, fate, now);
         if is_unsent {
-            limiter.take_back(ticket);
+            limiter.take_back(ticket, now);
         }
         let learner = limiter.learner.as_ref().filter(|_| is_throttle)?;
         learner.mirrors.never_fits(ticket.cost, &quotas, &limiter.estimator)

@@ -10,6 +10,7 @@ use super::{
     charge::{Charging, Estimator, Tokens},
     declared::{Declared, SHARED_LOOK},
     learner::{self, Fate, Learner},
+    shared::{Held, Shared, Stamp},
 };
 use crate::{
     Reason,
@@ -26,6 +27,9 @@ pub(super) struct Limiter {
     /// Shared with this limiter's forks.
     pub(super) declared: Option<Arc<Mutex<Declared>>>,
     pub(super) learner: Option<Box<Learner>>,
+    pub(super) shared: Option<Box<Shared>>,
+    /// Whether its declared limits are also those of other models.
+    pub(super) has_common_limits: bool,
     pub(super) charging: Option<Charging>,
     pub(super) cap: Duration,
     pub(super) advertises: bool,
@@ -43,6 +47,8 @@ pub(super) struct Ticket {
     /// What the declared limits on tokens were charged.
     charged: f64,
     learned: Option<learner::Sent>,
+    /// The fleet's lease that paid for it.
+    lease: Option<Stamp>,
     pub(super) is_advertised: bool,
 }
 
@@ -58,6 +64,8 @@ impl Limiter {
         Self {
             declared: None,
             learner: None,
+            shared: None,
+            has_common_limits: false,
             charging: None,
             cap: DEFAULT_CAP,
             advertises: false,
@@ -73,6 +81,7 @@ impl Limiter {
         Self {
             declared: self.declared.clone(),
             learner,
+            has_common_limits: self.declared.is_some(),
             charging: self.charging,
             cap: self.cap,
             advertises: self.advertises,
@@ -128,15 +137,45 @@ impl Limiter {
                     .check(charged, (!demand.is_newcomer).then_some(since), now.get())
                     .err()
                     .map(|(at, r)| (at, Wait::Declared(r)));
-                if spend && wait.is_none() {
+                if spend && wait.is_none() && self.shared.is_none() {
                     declared.spend(charged, now.get());
                 }
             }
         }
         match wait {
+            None if self.shared.is_some() => self.decide_shared(demand, charged, spend, now),
             None => Ok(charged),
             Some((until, wait)) => Err(self.hold(wait, until, demand, now)),
         }
+    }
+
+    /// Puts a request that this replica's own limits allow to those of the fleet.
+    fn decide_shared(
+        &mut self,
+        demand: &Demand,
+        charged: f64,
+        spend: bool,
+        now: &Now,
+    ) -> Result<f64, Hold> {
+        let (tokens, at) = (self.charge(demand.cost), now.get());
+        let since = self.waiting.map_or(at, |(.., since)| since);
+        let held = self.shared.as_mut().and_then(|s| s.check(tokens, demand, since, at).err());
+        let (wait, until, hold) = match held {
+            // Others may give back what they hold, so the time is not a promise.
+            Some(Held::Limit(wait, until)) => {
+                (wait, until, Hold::Recheck(Reason::RateLimited, Some(until)))
+            }
+            Some(Held::Ledger(hold)) => (Wait::Fleet, at, hold),
+            None => {
+                let declared = self.declared.iter().filter(|_| spend);
+                declared.for_each(|declared| declared.lock().spend(charged, at));
+                return Ok(tokens);
+            }
+        };
+        if !demand.is_newcomer {
+            self.waiting = Some((wait, until, since));
+        }
+        Err(hold)
     }
 
     #[cold]
@@ -161,17 +200,29 @@ impl Limiter {
 
     pub(super) fn resolve(&mut self, ticket: Ticket, fate: Fate<'_>, now: &Now) {
         if let (Some(learner), Some(sent)) = (&mut self.learner, ticket.learned) {
-            learner.resolve((sent, ticket.at, ticket.cost), fate, &self.estimator, now.get());
+            let attempt = (sent, ticket.at, ticket.cost);
+            let refusal = learner.resolve(attempt, fate, &self.estimator, now.get());
+            if let (Some(wait), Some(shared), Some(lease)) =
+                (refusal, &mut self.shared, ticket.lease)
+            {
+                shared.on_refusal(lease, wait, now.get());
+            }
             self.has_learned = true;
         }
         if matches!(fate, Fate::Throttled { .. } | Fate::Uncounted) {
             self.amend(ticket, 0.0, now);
+            if let (Some(shared), Some(lease)) = (&mut self.shared, ticket.lease) {
+                shared.void(lease, now.get());
+            }
         }
     }
 
     /// Gives back the turn of a request that a layer below refused.
-    pub(super) fn take_back(&self, ticket: Ticket) {
+    pub(super) fn take_back(&mut self, ticket: Ticket, now: &Now) {
         self.declared.iter().for_each(|declared| declared.lock().take_back(ticket.at));
+        if let (Some(shared), Some(lease)) = (&mut self.shared, ticket.lease) {
+            shared.take_back(lease, now.get());
+        }
     }
 
     pub(super) fn settle(&mut self, ticket: Ticket, usage: Usage, now: &Now) {
@@ -181,9 +232,12 @@ impl Limiter {
         self.settled = Some(usage);
     }
 
-    fn amend(&self, ticket: Ticket, charge: f64, now: &Now) {
+    fn amend(&mut self, ticket: Ticket, charge: f64, now: &Now) {
         if let Some(declared) = self.declared.as_ref().filter(|_| charge != ticket.charged) {
             declared.lock().amend(charge - ticket.charged, ticket.at, now.get());
+            if let Some(shared) = &mut self.shared {
+                shared.refund(ticket.lease, ticket.charged - charge, now.get());
+            }
         }
     }
 }
@@ -202,12 +256,15 @@ impl Policy for Limiter {
         let charged = self.decide(demand, true, now)?;
         self.waiting = None;
         let learner = self.learner.as_mut();
-        let learned = learner.map(|learner| learner.spend(demand.cost, &self.estimator, now.get()));
+        let mut learned = learner.map(|l| l.spend(demand.cost, &self.estimator, now.get()));
+        let lease = self.shared.as_mut().and_then(|shared| shared.spend(charged, now.get()));
+        learned.iter_mut().for_each(|sent| sent.is_leased = lease.is_some());
         Ok(Ticket {
             at: now.get(),
             cost: demand.cost,
             charged,
             learned,
+            lease,
             is_advertised: self.advertises,
         })
     }
@@ -222,6 +279,9 @@ impl Policy for Limiter {
     }
 
     fn next_look(&self, now: &Now) -> Option<Instant> {
+        if let Some(look) = self.shared.as_ref().and_then(|shared| shared.next_look(now.get())) {
+            return Some(look);
+        }
         let is_shared = Arc::strong_count(self.declared.as_ref()?) > 1;
         let wants_tokens = matches!(self.waiting, Some((Wait::Declared(Resource::Tokens), ..)));
         (is_shared && wants_tokens).then(|| now.get() + SHARED_LOOK)
@@ -245,6 +305,9 @@ impl Policy for Limiter {
     fn take_event(&mut self) -> Option<Event> {
         if let Some(usage) = self.settled.take() {
             return Some(Event::Tokens(usage));
+        }
+        if let Some(event) = self.shared.as_mut().and_then(|shared| shared.take_event()) {
+            return Some(event);
         }
         let news = self.learner.as_mut().filter(|_| self.has_learned).and_then(|l| l.take_news());
         self.has_learned = news.is_some();

@@ -29,12 +29,9 @@ impl RateLimitHandle {
     /// The limits that have been learned.
     pub fn learned(&self) -> Vec<Learned> {
         self.gate.read(|state, now| {
-            state
-                .policy
-                .learner
-                .as_mut()
-                .map(|learner| learner.learned(now.get()))
-                .unwrap_or_default()
+            let own = state.policy.learner.as_mut().map(|learner| learner.learned(now.get()));
+            let fleets = state.policy.shared.as_ref().and_then(|shared| shared.learned());
+            own.into_iter().flatten().chain(fleets).collect()
         })
     }
 
@@ -58,6 +55,8 @@ pub enum Wait {
     Ramp,
     /// The service below: a pause, an open breaker or a limit on concurrency.
     InnerService,
+    /// An answer from Redis, which holds the shared limits.
+    Fleet,
 }
 
 impl fmt::Display for Wait {
@@ -72,6 +71,7 @@ impl fmt::Display for Wait {
             Self::Measured => "measured rate limit",
             Self::Ramp => "ramping up",
             Self::InnerService => "upstream not ready",
+            Self::Fleet => "asking Redis",
         })
     }
 }

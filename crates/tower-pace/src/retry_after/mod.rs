@@ -1,12 +1,14 @@
 //! One refusal with a wait pauses every caller.
 
+mod shared;
 mod state;
 
 use std::{sync::Arc, time::Duration};
 
-use self::state::Pauses;
+use self::{shared::Shared, state::Pauses};
 use crate::{
     event::{Cause, Event},
+    fleet::{Link, Scope},
     gate::{Gate, Pass, Settings, gated_service},
     outcome::{self, Outcome},
     signal::Verdict,
@@ -54,6 +56,14 @@ impl RetryAfterLayer {
     #[must_use]
     pub fn cap(self, cap: Duration) -> Self {
         self.gate.update(|state, _| state.policy.cap = cap);
+        self
+    }
+
+    /// Shares the pause with every replica that uses this scope.
+    #[must_use]
+    pub fn shared(self, scope: &Scope) -> Self {
+        let shared = Box::new(Shared::new(Link::new(scope, &self.gate)));
+        self.gate.update(|state, _| state.policy.shared = Some(shared));
         self
     }
 

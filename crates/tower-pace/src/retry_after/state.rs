@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::shared::Shared;
 use crate::{
     Reason,
     event::{Cause, Event},
@@ -21,6 +22,7 @@ const FIRST_HALF: f64 = 16.0;
 pub(super) struct Pauses {
     pub(super) cap: Duration,
     pub(super) rng: fastrand::Rng,
+    pub(super) shared: Option<Box<Shared>>,
     current: Option<Pause>,
     event: Option<Event>,
 }
@@ -35,29 +37,38 @@ struct Pause {
 
 impl Pauses {
     pub(super) fn new() -> Self {
-        Self { cap: DEFAULT_CAP, rng: fastrand::Rng::new(), current: None, event: None }
+        Self {
+            cap: DEFAULT_CAP,
+            rng: fastrand::Rng::new(),
+            shared: None,
+            current: None,
+            event: None,
+        }
     }
 
     pub(super) fn extend(&mut self, delay: Duration, cause: Cause, now: Instant) {
+        if self.lengthen(delay, now) {
+            self.event = Some(Event::Paused { delay, cause });
+            self.shared.iter_mut().for_each(|shared| shared.announce(after(now, delay), now));
+        }
+    }
+
+    /// Makes the pause last for `delay` from now, and says whether that is longer than it was.
+    pub(super) fn lengthen(&mut self, delay: Duration, now: Instant) -> bool {
         let end = after(now, delay);
-        if self.current.as_ref().is_none_or(|pause| pause.end < end) {
+        let is_longer = self.current.as_ref().is_none_or(|pause| pause.end < end);
+        if is_longer {
             let spread = (delay / 10).min(MAX_SPREAD);
             self.current = Some(Pause { end, spread, left: self.rng.f64() });
-            self.event = Some(Event::Paused { delay, cause });
         }
+        is_longer
     }
 
     pub(super) fn remaining(&self, now: Instant) -> Option<Duration> {
         self.current.as_ref().map(|pause| pause.end - now).filter(|left| !left.is_zero())
     }
-}
 
-impl Policy for Pauses {
-    type Ticket = ();
-
-    const NAMES_REQUESTS: bool = true;
-
-    fn check(&mut self, _: &Demand, now: &Now) -> Result<(), Hold> {
+    fn check_turn(&mut self, now: &Now) -> Result<(), Hold> {
         let Some(pause) = &self.current else { return Ok(()) };
         if pause.end - now.get() > self.cap {
             return Err(Hold::Refuse(Reason::Paused, Some(pause.end)));
@@ -71,6 +82,17 @@ impl Policy for Pauses {
         }
         Ok(())
     }
+}
+
+impl Policy for Pauses {
+    type Ticket = ();
+
+    const NAMES_REQUESTS: bool = true;
+
+    fn check(&mut self, _: &Demand, now: &Now) -> Result<(), Hold> {
+        self.check_turn(now)?;
+        self.shared.as_mut().map_or(Ok(()), |shared| shared.check(now.get()))
+    }
 
     fn admit(&mut self, demand: &Demand, now: &Now) -> Result<(), Hold> {
         self.check(demand, now)?;
@@ -83,7 +105,7 @@ impl Policy for Pauses {
     fn abandon(&mut self, (): (), _: &Now) {}
 
     fn is_clear(&self) -> bool {
-        self.current.is_none()
+        self.current.is_none() && self.shared.is_none()
     }
 
     fn free_ticket() -> Option<()> {
@@ -95,6 +117,6 @@ impl Policy for Pauses {
     }
 
     fn take_event(&mut self) -> Option<Event> {
-        self.event.take()
+        self.event.take().or_else(|| self.shared.as_mut()?.link.take_event())
     }
 }

@@ -271,6 +271,10 @@ impl Mirrors {
         })
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.mirrors.is_empty()
+    }
+
     /// How the provider charges tokens, if its headers show that.
     pub(super) fn charging(&self) -> Option<Charging> {
         self.mirrors.iter().find_map(|mirror| match mirror.resource {
