@@ -74,6 +74,10 @@ pub(super) struct Pacing {
     #[arg(long, value_name = "N")]
     pub(super) tpm: Option<NonZeroU32>,
 
+    /// Share the limits with other runs that use this Redis; a password is safer in the variable
+    #[arg(long, value_name = "URL", env = "PACE_REDIS_URL", hide_env_values = true)]
+    pub(super) redis: Option<String>,
+
     /// How long a request waits out throttles and outages; waiting for its turn does not count
     #[arg(long, value_name = "TIME", default_value = "24h", value_parser = time)]
     pub(super) deadline: Duration,

@@ -2,7 +2,7 @@
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures_util::future::join_all;
@@ -21,6 +21,9 @@ use crate::terminal::harmless;
 /// Long enough for a local server that was started together with the batch to begin listening.
 const GRACE: Duration = Duration::from_secs(3);
 
+/// Failures to reach Redis that are no further apart than this are told of once.
+const SAME_OUTAGE: Duration = Duration::from_secs(60);
+
 #[derive(Default)]
 pub(super) struct Attempts {
     answered: AtomicU64,
@@ -28,6 +31,7 @@ pub(super) struct Attempts {
     retries: AtomicU64,
     refusals: AtomicU64,
     news: Mutex<Vec<String>>,
+    last_unshared: Mutex<Option<Instant>>,
 }
 
 impl Attempts {
@@ -39,7 +43,16 @@ impl Attempts {
             Event::Attempt { attempt, cause } => self.count_attempt(*attempt, cause),
             Event::RouteBenched { route, cause } => tell(route, &format!("is set aside: {cause}")),
             Event::RouteRestored { route } => tell(route, "is back"),
+            Event::SharingFailed => self.note_unshared(),
             _ => {}
+        }
+    }
+
+    fn note_unshared(&self) {
+        let previous = self.last_unshared.lock().replace(Instant::now());
+        if previous.is_none_or(|at| at.elapsed() > SAME_OUTAGE) {
+            let news = "Redis is slow or down. This run keeps to its last share until it is back.";
+            self.news.lock().push(news.into());
         }
     }
 
@@ -50,7 +63,7 @@ impl Attempts {
         self.refusals.fetch_add((cause.signal.verdict == Verdict::Throttled).into(), Relaxed);
     }
 
-    /// What has happened to routes since the last call. The next rank may cost more, so users
+    /// What has happened to routes and Redis since the last call. The next rank may cost more, so users
     /// should hear of it.
     pub(super) fn take_news(&self) -> Vec<String> {
         std::mem::take(&mut self.news.lock())

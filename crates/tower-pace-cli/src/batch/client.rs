@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tower_pace::{Client, Route, client::Builder, event::Event, rate_limit::Rate};
+use tower_pace::{Client, Fleet, Route, client::Builder, event::Event, rate_limit::Rate};
 
 use super::{args::Pacing, attempts::Attempts};
 
@@ -11,7 +11,7 @@ const MAX_ATTEMPTS: u32 = 10;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-pub(super) fn build(
+pub(super) async fn build(
     pacing: &Pacing,
     routes: &[Route],
     attempts: Arc<Attempts>,
@@ -23,10 +23,14 @@ pub(super) fn build(
         .attempt_timeout(timeout)
         .idle_timeout(timeout)
         .try_retry(|retry| retry.max_attempts(MAX_ATTEMPTS))?;
+    let redis = pacing.redis.as_deref().filter(|url| !url.is_empty());
+    if let Some(url) = redis {
+        builder = builder.shared(Fleet::connect(url).await?);
+    }
     let count = move |event: &Event| attempts.count(event);
     // A layer that has a hook makes events for every request, and most are of no use here.
     builder = match routes {
-        [] => builder.retry(|retry| retry.on_event(count)),
+        [] if redis.is_none() => builder.retry(|retry| retry.on_event(count)),
         _ => builder.on_event(count),
     };
     if let Some(rpm) = pacing.rpm {

@@ -47,7 +47,7 @@ pub(crate) async fn run(args: &Args) -> anyhow::Result<Exit> {
 async fn send_batch(args: &Args, output: &Path) -> anyhow::Result<Exit> {
     let target = Target::new(&args.provider)?;
     let attempts = Arc::new(Attempts::default());
-    let client = client::build(&args.pacing, &target.routes, Arc::clone(&attempts))?;
+    let client = client::build(&args.pacing, &target.routes, Arc::clone(&attempts)).await?;
 
     let input = Input::open(&args.input)?;
     let mut plan = Plan::check(&input)?;

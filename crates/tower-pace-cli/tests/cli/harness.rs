@@ -82,6 +82,7 @@ impl Folder {
             .current_dir(&self.folder)
             .env("OPENAI_BASE_URL", &self.base_url)
             .env("OPENAI_API_KEY", KEY)
+            .env_remove("PACE_REDIS_URL")
             .env("NO_PROXY", "*")
             .stdin(Stdio::null())
             .stdout(Stdio::piped())

@@ -4,6 +4,8 @@
 
 mod demo;
 mod failures;
+#[cfg(unix)]
+mod fleet;
 mod harness;
 mod input;
 mod provider;
