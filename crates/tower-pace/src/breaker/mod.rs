@@ -174,7 +174,7 @@ impl BreakerHandle {
 gated_service!(CircuitBreakerLayer => CircuitBreaker, Breaker, finish, R);
 
 #[inline]
-fn finish<R>(outcome: Outcome<R>, mut pass: Pass<Breaker>) -> Outcome<R> {
+fn finish<R>(outcome: Outcome<R>, pass: &mut Pass<Breaker>) -> Outcome<R> {
     let signal = outcome::signal(&outcome);
     let health = match signal.verdict {
         Verdict::Transient => Health::Down,

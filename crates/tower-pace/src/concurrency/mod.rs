@@ -156,12 +156,12 @@ impl ConcurrencyLimitLayer {
 gated_service!(ConcurrencyLimitLayer => ConcurrencyLimit, Permits, finish, ResponseBody<R>, Body);
 
 #[inline]
-fn finish<R: Body>(outcome: Outcome<R>, mut pass: Pass<Permits>) -> Outcome<ResponseBody<R>> {
+fn finish<R: Body>(outcome: Outcome<R>, pass: &mut Pass<Permits>) -> Outcome<ResponseBody<R>> {
     let mut response = outcome?;
     if let Some(&Permit::Request(Some(sent))) = pass.ticket() {
         let signal = Signal::of_response(&response);
         if is_refusal(&response, signal) {
-            response = learn(response, signal, sent, &pass)?;
+            response = learn(response, signal, sent, pass)?;
         } else {
             pass.gate().read(|state, _| state.policy.learned.as_mut().map(|s| s.on_answer(sent)));
         }
@@ -172,7 +172,7 @@ fn finish<R: Body>(outcome: Outcome<R>, mut pass: Pass<Permits>) -> Outcome<Resp
         return Ok(response.map(|body| ResponseBody::new(body, None)));
     }
     pass.renew(|permits, _, now| Some(permits.await_reader(now.get())));
-    Ok(response.map(|body| ResponseBody::new(body, Some(Box::new(pass)))))
+    Ok(response.map(|body| ResponseBody::new(body, Some(Box::new(pass.hand_on())))))
 }
 
 #[inline]

@@ -151,18 +151,20 @@ impl Default for Settings {
     }
 }
 
+/// What every request writes comes first, so that it passes between cores with the lock.
 #[derive(Debug)]
+#[repr(C)]
 pub(crate) struct State<P> {
+    /// Tells a watcher that others are passing while it waits.
+    admissions: u64,
+    /// The head must look again, since it is new or the policy has news.
+    head_is_stale: bool,
     pub(crate) policy: P,
     pub(crate) settings: Settings,
     line: Line,
     watchers: Watchers,
-    /// Tells a watcher that others are passing while it waits.
-    admissions: u64,
     /// What held the head when it last asked; `None` if it was the inner service.
     head_hold: Option<Hold>,
-    /// The head must look again, since it is new or the policy has news.
-    head_is_stale: bool,
 }
 
 impl<P: Policy> State<P> {
@@ -349,9 +351,18 @@ impl<P: Policy> Pass<P> {
         self.ticket = self.resolve(renew);
     }
 
+    /// Moves the ticket to a pass that can outlive this one.
+    pub(crate) fn hand_on(&mut self) -> Self {
+        Self {
+            gate: Arc::clone(&self.gate),
+            ticket: self.ticket.take(),
+            subject: self.subject.take(),
+        }
+    }
+
     /// Throws the ticket away, for an outcome that the policy has no use for.
     #[inline]
-    pub(crate) fn discard(mut self) {
+    pub(crate) fn discard(&mut self) {
         self.ticket = None;
     }
 }

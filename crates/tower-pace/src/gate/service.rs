@@ -130,48 +130,45 @@ impl<P: Policy, S> Gated<P, S> {
     where
         S: Service<Request<B>, Error: Into<BoxError>> + Clone,
     {
-        // The rate limiter readies the inner service only when it has a request for it.
-        if !P::ADVISES
-            && let Poll::Ready(Err(error)) =
-                self.poll_inner(&mut Context::from_waker(Waker::noop()))
-        {
-            return GatedFuture::Failed { error: Some(error) };
+        match self.pass_at_once(&request) {
+            Ok(Some(pass)) => GatedFuture::Sent { future: self.inner.call(request), pass },
+            Ok(None) => GatedFuture::Waiting { waiting: self.queue(request) },
+            Err(error) => GatedFuture::Failed { error: Some(error) },
         }
-        let subject = subject::<P, B>(&request);
-        if std::mem::take(&mut self.inner_is_ready)
-            && let Some(ticket) = self.admit_at_once(&request, subject.as_deref())
-        {
-            let pass = Some(Pass::new(&self.gate, ticket, subject));
-            return GatedFuture::Sent { future: self.inner.call(request), pass };
-        }
-        self.queue(request)
     }
 
+    /// A pass, if the request need not wait.
     #[inline]
-    fn admit_at_once<B>(
-        &self,
-        request: &Request<B>,
-        subject: Option<&Subject>,
-    ) -> Option<P::Ticket> {
-        if let Some(ticket) = P::free_ticket().filter(|_| self.gate.is_clear()) {
-            return Some(ticket);
+    fn pass_at_once<B>(&mut self, request: &Request<B>) -> Result<Option<Pass<P>>, BoxError>
+    where
+        S: Service<Request<B>, Error: Into<BoxError>>,
+    {
+        // The rate limiter readies the inner service only when it has a request for it.
+        if !P::ADVISES {
+            let _ = self.poll_inner(&mut Context::from_waker(Waker::noop()))?;
         }
-        let demand = Demand::of(request.extensions(), 0);
-        self.gate.transact(subject, |state, now| {
-            state.line.is_empty().then(|| state.admit(&demand, now).ok()).flatten()
-        })
+        if !std::mem::take(&mut self.inner_is_ready) {
+            return Ok(None);
+        }
+        let subject = subject::<P, B>(request);
+        let ticket = P::free_ticket().filter(|_| self.gate.is_clear()).or_else(|| {
+            let demand = Demand::of(request.extensions(), 0);
+            self.gate.transact(subject.as_deref(), |state, now| {
+                state.line.is_empty().then(|| state.admit(&demand, now).ok()).flatten()
+            })
+        });
+        Ok(ticket.map(|ticket| Pass::new(&self.gate, ticket, subject)))
     }
 
     #[cold]
-    fn queue<B>(&mut self, request: Request<B>) -> GatedFuture<P, S, B>
+    fn queue<B>(&mut self, request: Request<B>) -> Box<Waiting<P, S, B>>
     where
         S: Service<Request<B>> + Clone,
     {
         // Whatever the readied service reserved must not be held while the request waits.
         self.inner = self.inner.clone();
         let since = self.watch.take().map_or_else(Instant::now, |watch| watch.since);
-        let waiting = Waiting::new(Arc::clone(&self.gate), self.inner.clone(), request, since);
-        GatedFuture::Waiting { waiting: Box::new(waiting) }
+        Box::new(Waiting::new(Arc::clone(&self.gate), self.inner.clone(), request, since))
     }
 }
 
@@ -240,7 +237,7 @@ impl<P: Policy> Gate<P> {
 pin_project! {
     #[project = Projected]
     pub(crate) enum GatedFuture<P: Policy, S: Service<Request<B>>, B> {
-        Sent { #[pin] future: S::Future, pass: Option<Pass<P>> },
+        Sent { #[pin] future: S::Future, pass: Pass<P> },
         Waiting { waiting: Box<Waiting<P, S, B>> },
         Failed { error: Option<BoxError> },
     }
@@ -255,27 +252,28 @@ where
     pub(crate) fn poll_with<T>(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-        finish: impl FnOnce(Outcome<R>, Pass<P>) -> Outcome<T>,
+        finish: impl FnOnce(Outcome<R>, &mut Pass<P>) -> Outcome<T>,
     ) -> Poll<Outcome<T>> {
-        const SPENT: &str = "future polled after completion";
         loop {
-            match self.as_mut().project() {
-                Projected::Sent { future, pass } => {
-                    let outcome = ready!(future.poll(cx)).map_err(Into::into);
-                    return Poll::Ready(finish(outcome, pass.take().ok_or(SPENT)?));
-                }
-                Projected::Waiting { waiting } => {
-                    let next = match ready!(waiting.poll_send(cx)) {
-                        Ok((future, pass)) => Self::Sent { future, pass: Some(pass) },
-                        Err(error) => Self::Failed { error: Some(error) },
-                    };
-                    self.set(next);
-                }
-                Projected::Failed { error } => {
-                    return Poll::Ready(Err(error.take().ok_or(SPENT)?));
-                }
+            if let Projected::Sent { future, pass } = self.as_mut().project() {
+                return Poll::Ready(finish(ready!(future.poll(cx)).map_err(Into::into), pass));
             }
+            ready!(self.as_mut().poll_send(cx))?;
         }
+    }
+
+    #[cold]
+    fn poll_send(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        let sent = match self.as_mut().project() {
+            Projected::Sent { .. } => return Poll::Ready(Ok(())),
+            Projected::Waiting { waiting } => ready!(waiting.poll_send(cx)),
+            Projected::Failed { error } => {
+                Err(error.take().ok_or("future polled after completion")?)
+            }
+        };
+        // Either way the request gives up its place in line.
+        self.set(Self::Failed { error: None });
+        Poll::Ready(sent.map(|(future, pass)| self.set(Self::Sent { future, pass })))
     }
 }
 

@@ -231,7 +231,7 @@ impl Default for RateLimitLayer {
 gated_service!(RateLimitLayer => RateLimit, Limiter, finish, R);
 
 #[inline]
-fn finish<R>(mut outcome: Outcome<R>, mut pass: Pass<Limiter>) -> Outcome<R> {
+fn finish<R>(mut outcome: Outcome<R>, pass: &mut Pass<Limiter>) -> Outcome<R> {
     if let (Ok(response), Some(Ticket { is_advertised: true, .. })) = (&mut outcome, pass.ticket())
     {
         let quota = pass.gate().read(|state, now| state.policy.bucket(now)).map(Into::into);

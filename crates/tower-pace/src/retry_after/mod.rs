@@ -96,7 +96,7 @@ impl Default for RetryAfterLayer {
 gated_service!(RetryAfterLayer => RetryAfter, Pauses, finish, R);
 
 #[inline]
-fn finish<R>(outcome: Outcome<R>, mut pass: Pass<Pauses>) -> Outcome<R> {
+fn finish<R>(outcome: Outcome<R>, pass: &mut Pass<Pauses>) -> Outcome<R> {
     let signal = outcome::signal(&outcome);
     match (signal.verdict, signal.wait) {
         (Verdict::Throttled | Verdict::Transient, Some(delay)) if !delay.is_zero() => {
