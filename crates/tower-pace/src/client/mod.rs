@@ -21,10 +21,8 @@ use std::{
 
 use bytes::Bytes;
 use futures_core::future::BoxFuture;
-use http::{Request, Response, header::CONTENT_TYPE};
-use http_body::Body as _;
-use http_body_util::BodyExt;
-use tower::{Service, ServiceExt};
+use http::{Request, Response};
+use tower::Service;
 
 pub use self::{
     builder::Builder,
@@ -32,11 +30,8 @@ pub use self::{
     layers::Layers,
     route::Route,
 };
-use self::{shutdown::Shutdown, stack::Stack};
-use crate::{Body, BoxError, PerKeyLayer, body::Replay, per_key::Upstream};
-
-/// A JSON request up to this size is read before it is sent, to find its model and its cost.
-const COLLECTED_REQUEST: u64 = 64 << 20;
+use self::{shutdown::Shutdown, stack::Sender};
+use crate::{Body, BoxError, PerKeyLayer, per_key::Upstream};
 
 /// An HTTPS client that gets every request through, as fast as the quota allows.
 ///
@@ -61,7 +56,7 @@ pub struct Client {
 }
 
 struct Inner {
-    stack: Stack,
+    send: Sender,
     upstreams: PerKeyLayer<Upstream, Layers>,
     shutdown: Arc<Shutdown>,
 }
@@ -85,22 +80,7 @@ impl Client {
     where
         B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        let (inner, request) = (Arc::clone(&self.inner), request.map(Body::new));
-        let requests = &inner.shutdown.requests;
-        let accepted = Some(requests.token()).filter(|_| !requests.is_closed());
-        Box::pin(async move {
-            let accepted = accepted.ok_or_else(shutdown::refusal)?;
-            let request = collect_json(request).await?;
-            let send = |request| inner.stack.clone().oneshot(request);
-            let response = inner.shutdown.unless_stopped(request, send).await?;
-            Ok(response.map(|body| {
-                Body::new(body.map_err(move |error| {
-                    // The closure lives as long as the body, and keeps the request counted.
-                    let _ = &accepted;
-                    error
-                }))
-            }))
-        })
+        (self.inner.send)(request.map(Body::new))
     }
 
     /// The upstreams that the client has talked to, with their layers, which show what has been
@@ -122,17 +102,6 @@ impl Client {
         self.inner.shutdown.requests.close();
         self.inner.shutdown.stopped.cancel();
     }
-}
-
-async fn collect_json(request: Request<Body>) -> Result<Request<Body>, BoxError> {
-    let content_type = request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
-    let is_json = content_type.is_some_and(|value| value.contains("json"));
-    let is_small = request.body().size_hint().exact().is_some_and(|size| size <= COLLECTED_REQUEST);
-    if !is_json || !is_small || request.body().as_bytes().is_some() {
-        return Ok(request);
-    }
-    let (head, body) = request.into_parts();
-    Ok(Request::from_parts(head, body.bytes().await?.into()))
 }
 
 impl<B> Service<Request<B>> for Client

@@ -31,7 +31,15 @@ pub(super) fn refusal() -> BoxError {
 
 /// Request extension: whether one of the request's attempts is on the wire.
 #[derive(Clone, Debug, Default)]
-struct OnWire(Arc<AtomicBool>);
+pub(super) struct OnWire(Arc<AtomicBool>);
+
+impl OnWire {
+    pub(super) fn mark<B>(request: &mut Request<B>) -> Self {
+        let on_wire = Self::default();
+        request.extensions_mut().insert(on_wire.clone());
+        on_wire
+    }
+}
 
 /// Marks an attempt as on the wire for as long as it lives.
 struct Sending(Option<OnWire>);
@@ -113,18 +121,13 @@ impl<R, F: Future<Output = Result<Response<R>, BoxError>>> Future for WireFuture
 }
 
 impl Shutdown {
-    /// Runs a request, and ends it if sending stops while it waits.
-    pub(super) async fn unless_stopped<B, T, F>(
+    /// Awaits a response, and ends the request if sending stops while it waits.
+    pub(super) async fn unless_stopped<T>(
         &self,
-        mut request: Request<B>,
-        send: impl FnOnce(Request<B>) -> F,
-    ) -> Result<T, BoxError>
-    where
-        F: Future<Output = Result<T, BoxError>>,
-    {
-        let on_wire = OnWire::default();
-        request.extensions_mut().insert(on_wire.clone());
-        let (mut response, mut stopped) = (pin!(send(request)), pin!(self.stopped.cancelled()));
+        mut response: Pin<&mut impl Future<Output = Result<T, BoxError>>>,
+        on_wire: &OnWire,
+    ) -> Result<T, BoxError> {
+        let mut stopped = pin!(self.stopped.cancelled());
         std::future::poll_fn(|cx| match response.as_mut().poll(cx) {
             Poll::Pending if !on_wire.0.load(SeqCst) && stopped.as_mut().poll(cx).is_ready() => {
                 Poll::Ready(Err(refusal()))

@@ -1,25 +1,33 @@
 //! Assembles the client from the public layers.
 
-use std::sync::Arc;
+use std::{mem, pin::pin, sync::Arc};
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response};
+use http::{HeaderValue, Request, Response, header::CONTENT_TYPE};
+use http_body::Body as _;
+use http_body_util::BodyExt;
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 use uuid::Uuid;
 
 use super::{
-    BuildError, Builder, Client, Inner,
+    BuildError, Builder, Client, Inner, ResponseFuture,
     layers::Factory,
-    shutdown::{Shutdown, Wire},
+    shutdown::{self, OnWire, Shutdown, Wire},
 };
 use crate::{
     Body, BoxError, ConcurrencyLimitLayer, DeadlineLayer, PerKeyLayer, RouteLayer, TimeoutLayer,
-    event::X_REQUEST_ID, llm::DescribeLayer,
+    body::Replay, event::X_REQUEST_ID, llm::DescribeLayer,
 };
 
-pub(super) type Stack = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>;
+/// A JSON request up to this size is read before it is sent, to find its model and its cost.
+const COLLECTED_REQUEST: u64 = 64 << 20;
 
-pub(super) fn assemble(settings: Builder, transport: Stack) -> Result<Client, BuildError> {
+/// Sends one request through the whole stack.
+pub(super) type Sender = Box<dyn Fn(Request<Body>) -> ResponseFuture + Send + Sync>;
+
+type Transport = BoxCloneSyncService<Request<Body>, Response<Body>, BoxError>;
+
+pub(super) fn assemble(settings: Builder, transport: Transport) -> Result<Client, BuildError> {
     #[cfg(feature = "metrics")]
     let settings = super::metered::install(settings);
     let router = router(&settings)?;
@@ -56,11 +64,50 @@ pub(super) fn assemble(settings: Builder, transport: Stack) -> Result<Client, Bu
         .map_request(with_request_id)
         .layer(DescribeLayer::new())
         .layer(retry);
-    let stack = match router {
-        Some(router) => boxed(outer.layer(router).service(paced)),
-        None => boxed(outer.service(paced)),
+    let send = match router {
+        Some(router) => sender(outer.layer(router).service(paced), &shutdown),
+        None => sender(outer.service(paced), &shutdown),
     };
-    Ok(Client { inner: Arc::new(Inner { stack, upstreams, shutdown }) })
+    Ok(Client { inner: Arc::new(Inner { send, upstreams, shutdown }) })
+}
+
+/// Hides the stack's type, at the cost of one box for the future and one for the body.
+fn sender<S, R>(stack: S, shutdown: &Arc<Shutdown>) -> Sender
+where
+    S: Service<Request<Body>, Response = Response<R>, Error = BoxError, Future: Send>,
+    S: Clone + Send + Sync + 'static,
+    R: http_body::Body<Data = Bytes, Error = BoxError> + Send + 'static,
+{
+    let shared = Arc::new((stack, Arc::clone(shutdown)));
+    Box::new(move |mut request| {
+        let shared = Arc::clone(&shared);
+        let requests = &shared.1.requests;
+        let accepted = Some(requests.token()).filter(|_| !requests.is_closed());
+        Box::pin(async move {
+            let (stack, shutdown) = &*shared;
+            let accepted = accepted.ok_or_else(shutdown::refusal)?;
+            if is_unread_json(&request) {
+                *request.body_mut() = mem::take(request.body_mut()).bytes().await?.into();
+            }
+            let on_wire = OnWire::mark(&mut request);
+            let mut stack = stack.clone();
+            let response = pin!(stack.ready().await?.call(request));
+            Ok(shutdown.unless_stopped(response, &on_wire).await?.map(|body| {
+                Body::new(body.map_err(move |error| {
+                    // The closure lives as long as the body, and keeps the request counted.
+                    let _ = &accepted;
+                    error
+                }))
+            }))
+        })
+    })
+}
+
+fn is_unread_json(request: &Request<Body>) -> bool {
+    let content_type = || request.headers().get(CONTENT_TYPE)?.to_str().ok();
+    request.body().as_bytes().is_none()
+        && request.body().size_hint().exact().is_some_and(|size| size <= COLLECTED_REQUEST)
+        && content_type().is_some_and(|value| value.contains("json"))
 }
 
 /// Gives the request an id unless it has one. Retries keep it, and logs show it.
@@ -93,7 +140,7 @@ fn router(settings: &Builder) -> Result<Option<RouteLayer>, BuildError> {
     Ok(Some(router))
 }
 
-pub(super) fn boxed<S, R>(service: S) -> Stack
+pub(super) fn boxed<S, R>(service: S) -> Transport
 where
     S: Service<Request<Body>, Response = Response<R>, Error: Into<BoxError>, Future: Send>,
     S: Clone + Send + Sync + 'static,

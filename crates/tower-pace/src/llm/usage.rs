@@ -18,9 +18,8 @@ const LARGEST_MEMBER: usize = 16 * 1024;
 /// How the members that hold usage start: `usage` and Gemini's `usageMetadata`.
 const USAGE_KEY: &[u8] = b"\"usage";
 
-/// An event with a count has one of these. `usage` is no test: OpenAI puts a null one in each.
-static COUNT_KEYS: LazyLock<[Finder<'static>; 2]> =
-    LazyLock::new(|| [Finder::new("okens\""), Finder::new("TokenCount\"")]);
+/// Part of the name of every count. `usage` is no test: OpenAI puts a null one in each event.
+static COUNT_KEY: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("oken"));
 
 /// The usage in a whole response body, JSON or server-sent events.
 ///
@@ -92,7 +91,7 @@ impl Stream {
     }
 
     fn feed(&mut self, mut chunk: &[u8], counts: &mut Counts) {
-        let has_count = |text: &[u8]| COUNT_KEYS.iter().any(|key| key.find(text).is_some());
+        let has_count = |text: &[u8]| COUNT_KEY.find(text).is_some();
         let ends_event = chunk.ends_with(b"\n\n") || chunk.ends_with(b"\r\n\r\n");
         let is_whole = mem::replace(&mut self.is_between_events, ends_event) && ends_event;
         // Nearly every chunk is whole events without a count, which are not worth decoding.
