@@ -93,7 +93,7 @@ fn measure<C, F>(
     limiter: impl Fn(Served) -> C,
 ) -> anyhow::Result<()>
 where
-    C: FnMut(usize) -> F,
+    C: FnMut(usize) -> F + Clone + Send + 'static,
     F: Future<Output = ()> + Send + 'static,
 {
     let runtime = Builder::new_current_thread().enable_time().build()?;
@@ -101,10 +101,13 @@ where
     let heap = runtime.block_on(async { heap_each(callers, limiter(served.clone())) });
     order.try_iter().for_each(drop);
 
-    let mut call = limiter(served);
+    let call = limiter(served);
     let start = ProcessTime::now();
     runtime.block_on(async {
-        (0..callers).for_each(|caller| drop(tokio::spawn(call(caller))));
+        for caller in 0..callers {
+            let mut call = call.clone();
+            tokio::spawn(async move { call(caller).await });
+        }
         // Tasks start in order, so this one ends when every caller has joined.
         tokio::spawn(async {}).await
     })?;
