@@ -24,6 +24,9 @@ const EARNED_PER_ANSWER: f64 = 1.25;
 /// Timers fire up to about this many seconds late, which must not cost rate.
 pub(crate) const TIMER_SLACK: f64 = 0.005;
 
+/// By about this many seconds, one request may take longer to arrive than another.
+pub(crate) const JITTER: f64 = 0.02;
+
 #[derive(Debug)]
 pub(crate) struct Ramp {
     first_rate: f64,
@@ -95,6 +98,6 @@ impl RoundTrip {
 
     /// A request that has gone unrefused for this long was probably admitted.
     pub(crate) fn silence(self) -> Duration {
-        self.0 * 3 / 2 + seconds(TIMER_SLACK)
+        self.0 * 3 / 2 + seconds(3.0 * TIMER_SLACK)
     }
 }

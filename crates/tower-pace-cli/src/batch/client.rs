@@ -2,12 +2,16 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tower_pace::{Client, Fleet, Route, client::Builder, event::Event, rate_limit::Rate};
+use tower_pace::{Client, Fleet, Route, client::Builder, event::Event, rate_limit::Rate, retry::Backoff};
 
 use super::{args::Pacing, attempts::Attempts};
 
 /// For faults only: throttles and outages use up time, not attempts.
 const MAX_ATTEMPTS: u32 = 10;
+
+/// With twice the usual attempts, a batch can begin with shorter delays, which its last requests
+/// would otherwise keep it waiting for.
+const BACKOFF: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(60));
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -17,6 +21,7 @@ pub(super) async fn build(
     attempts: Arc<Attempts>,
 ) -> anyhow::Result<Client> {
     let timeout = pacing.timeout.unwrap_or(DEFAULT_TIMEOUT.min(pacing.deadline));
+    let backoff = Backoff::new(BACKOFF.0, BACKOFF.1)?;
     // The client's own `deadline` would count time in the queue, and lose what a slow quota delays.
     let mut builder = Client::builder()
         .patience(pacing.deadline)

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// The cool-down is the outage so far over this, which bounds the time lost after a recovery.
-const OUTAGE_PER_COOL_DOWN: u32 = 9;
+const OUTAGE_PER_COOL_DOWN: u32 = 8;
 
 /// A probe is taken as admitted after this many times as long as failed probes took.
 const SILENT_ROUND_TRIPS: u32 = 4;

@@ -194,6 +194,7 @@ fn learn<R>(
     let has_other_cause = wait > LONGEST_CROWDED_WAIT
         || Quotas::of_response(&response).iter().any(crate::signal::Quota::is_nearly_spent);
     let crowding = pass.gate().update(|state, now| {
+        let sent = (sent, state.policy.in_flight(now));
         let slots = state.policy.learned.as_mut();
         slots.map_or(Crowding::No, |slots| slots.on_refusal(sent, wait, has_other_cause, now.get()))
     });

@@ -20,16 +20,15 @@ const ANSWERS_PER_PROBE: u64 = 64;
 /// A probe that draws a `Retry-After` idles everyone, so the next comes this many waits later.
 const WAITS_PER_PROBE: u32 = 30;
 
-/// A confirmed limit that has to be lowered this often in a row was something else.
+/// A confirmed limit that fails to prevent this many refusals in a row was something else.
 const MAX_LOWERINGS: u32 = 3;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sent {
     at: Instant,
+    number: u64,
     /// The requests that were in flight before it.
     depth: usize,
-    /// The count of refusals when it was sent.
-    refusals: u64,
     emptied_ramp: bool,
 }
 
@@ -37,7 +36,7 @@ pub(super) struct Sent {
 pub(super) struct Slots {
     ramp: Ramp,
     round_trip: RoundTrip,
-    refusals: u64,
+    sent: u64,
     answers: u64,
     /// The most that were in flight with a request that was then served.
     most_served: usize,
@@ -48,8 +47,12 @@ pub(super) struct Slots {
 /// Refusals of requests that were all sent before the first of them came back.
 #[derive(Clone, Copy, Debug)]
 struct Episode {
+    /// The requests that were in flight, less those that have been refused so far. Counted this
+    /// way, the order in which they reached the server does not matter.
     depth: usize,
+    /// When its first refusal came back, and how many requests had been sent by then.
     known_at: Instant,
+    sent: u64,
     answers: u64,
 }
 
@@ -65,13 +68,14 @@ struct Guess {
     /// Requests that took the last slot since the last refusal.
     refills: usize,
     lowerings: u32,
+    was_higher: bool,
     probe_at: Instant,
     probe_after_answers: u64,
 }
 
-/// Answers in transit and requests that overtake each other blur the count by about this much.
+/// Answers in transit still count as in flight, so a depth can be too high by about this much.
 fn blur(depth: usize) -> usize {
-    depth / 24
+    depth.div_ceil(16).min(depth / 4)
 }
 
 impl Slots {
@@ -100,7 +104,7 @@ impl Slots {
     pub(super) fn send(&mut self, in_flight: usize, now: Instant) -> Sent {
         let emptied_ramp = self.guess.is_none() && self.ramp.spend();
         if let Some(guess) = &mut self.guess {
-            guess.refills += usize::from(in_flight + 1 + blur(guess.slots) >= guess.slots);
+            guess.refills += usize::from(in_flight + 1 >= guess.slots);
             if in_flight >= guess.limit {
                 // Earlier probes have gone unrefused, so each step is as large as all before it.
                 let gained = in_flight - guess.slots;
@@ -111,7 +115,8 @@ impl Slots {
                 }
             }
         }
-        Sent { at: now, depth: in_flight, refusals: self.refusals, emptied_ramp }
+        self.sent += 1;
+        Sent { at: now, number: self.sent, depth: in_flight, emptied_ramp }
     }
 
     #[inline]
@@ -121,39 +126,25 @@ impl Slots {
         self.ramp.on_answer(sent.emptied_ramp);
     }
 
-    /// Judges a refusal. `has_other_cause` means that the response itself blames a rate limit.
+    /// Judges a refusal, which is still one of those `in_flight`. `has_other_cause` means that the
+    /// response itself blames a rate limit.
     pub(super) fn on_refusal(
         &mut self,
-        sent: Sent,
+        (sent, in_flight): (Sent, usize),
         wait: Duration,
         has_other_cause: bool,
         now: Instant,
     ) -> Crowding {
-        // Those that were in flight with it and have been refused too never held a slot.
-        let depth = sent.depth.saturating_sub((self.refusals - sent.refusals) as usize);
-        self.refusals += 1;
         self.round_trip.observe(now - sent.at);
         if has_other_cause {
             self.guess.take_if(|guess| !guess.confirmed);
             return Crowding::No;
         }
-
-        let previous = self.latest;
-        let is_new_episode = previous.is_none_or(|episode| sent.at >= episode.known_at);
-        if is_new_episode {
-            self.latest = Some(Episode { depth, known_at: now, answers: self.answers });
-        }
-        self.guess.take_if(|guess| depth == 0 || !guess.revise(depth, is_new_episode));
-        if self.guess.is_none() && is_new_episode && depth > 0 {
-            let is_plausible = match previous {
-                None => depth >= self.most_served,
-                Some(episode) => {
-                    self.answers - episode.answers > depth as u64 / 2
-                        && episode.depth.abs_diff(depth) <= blur(depth)
-                }
-            };
-            self.guess = is_plausible
-                .then(|| Guess::new(depth, if previous.is_none() { 1 } else { 2 }, now));
+        if let Some(episode) = self.latest.as_mut().filter(|episode| sent.number <= episode.sent) {
+            episode.depth = episode.depth.saturating_sub(1);
+            self.guess.take_if(|guess| !guess.lower(episode.depth, episode.known_at));
+        } else {
+            self.begin_episode(sent, sent.depth.max(in_flight.saturating_sub(1)), now);
         }
 
         let Some(guess) = &mut self.guess else { return Crowding::No };
@@ -168,6 +159,29 @@ impl Slots {
             Crowding::Suspected
         }
     }
+
+    fn begin_episode(&mut self, sent: Sent, depth: usize, now: Instant) {
+        let previous = self.latest.replace(Episode {
+            depth,
+            known_at: now,
+            sent: self.sent,
+            answers: self.answers,
+        });
+        self.guess.take_if(|guess| !guess.revise(depth, sent.depth >= guess.slots, now));
+        if self.guess.is_some() || depth == 0 {
+            return;
+        }
+        self.guess = match previous {
+            None => (depth >= self.most_served).then(|| Guess::new(depth, 1, now)),
+            // A rate limit hits the same depth twice now and then, so this takes more proof.
+            Some(earlier) => {
+                let has_turned_over = self.answers - earlier.answers > depth as u64 / 2;
+                let is_same = earlier.depth.abs_diff(depth) <= blur(depth);
+                (has_turned_over && is_same)
+                    .then(|| Guess::new(depth.min(earlier.depth).max(1), 2, now))
+            }
+        };
+    }
 }
 
 impl Guess {
@@ -180,31 +194,38 @@ impl Guess {
             since: now,
             refills: 0,
             lowerings: 0,
+            was_higher: false,
             probe_at: now,
             probe_after_answers: 0,
         }
     }
 
-    /// Takes in a refusal at `depth`, and says whether the guess survives it.
-    fn revise(&mut self, depth: usize, is_new_episode: bool) -> bool {
-        let has_run_full = is_new_episode && self.refills > (self.slots / 4).max(3);
-        if is_new_episode {
-            self.refills = 0;
-        }
+    /// Takes in an episode that begins at `depth`, and says whether the guess survives it. Only
+    /// the refusal of a probe, after a spell of running full, speaks for the guess.
+    fn revise(&mut self, depth: usize, was_probe: bool, now: Instant) -> bool {
+        let has_run_full = std::mem::take(&mut self.refills) > (self.slots / 4).max(3);
+        let is_higher = depth > self.slots + blur(self.slots);
+        self.lowerings = if was_probe { 0 } else { self.lowerings + 1 };
         if !self.confirmed {
-            self.proofs_needed -= u32::from(has_run_full);
+            self.proofs_needed -= u32::from(has_run_full && was_probe);
+            let survives = !is_higher && self.lowerings < 2 && self.lower(depth, now);
             self.confirmed = self.proofs_needed == 0;
-            return depth.abs_diff(self.slots) <= blur(self.slots);
+            return survives;
         }
-        if has_run_full {
-            self.lowerings = 0;
-        } else if is_new_episode && depth < self.slots {
-            self.lowerings += 1;
-        }
-        let is_near = depth >= self.slots - self.slots / 4;
-        if is_new_episode || depth < self.slots {
+        // A probe can get through by luck, so a slightly higher depth has to come twice.
+        if is_higher || (depth > self.slots && std::mem::replace(&mut self.was_higher, true)) {
             self.slots = depth;
         }
-        is_near && self.lowerings < MAX_LOWERINGS
+        self.was_higher &= depth > self.slots;
+        self.lower(depth, now) && self.lowerings < MAX_LOWERINGS
+    }
+
+    /// Takes in that the episode that began at `began` had at most `depth` served, and says
+    /// whether the guess survives it.
+    fn lower(&mut self, depth: usize, began: Instant) -> bool {
+        let leeway = if self.confirmed { self.slots / 4 } else { blur(self.slots) };
+        let survives = depth > 0 && (began == self.since || depth + leeway >= self.slots);
+        self.slots = self.slots.min(depth);
+        survives
     }
 }

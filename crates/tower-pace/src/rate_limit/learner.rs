@@ -124,7 +124,8 @@ impl Learner {
                 self.blind.void(at);
             }
             Fate::Uncounted => {
-                self.mirrors.void(attempt, estimator, now);
+                // Its quota is not given back at once, which would speed us up as the server fails.
+                self.mirrors.leave_out(attempt);
                 self.blind.void(at);
             }
             Fate::Unknown => {}

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use self::{
     pace::{Belief, Pace},
-    rounds::{Hint, Place, Point, Round, Rounds},
+    rounds::{Hint, Point, Round, Rounds, Volley},
     scout::Scout,
     window::Window,
 };
@@ -47,6 +47,9 @@ pub(super) struct Blind {
     scout: Option<Scout>,
     /// While a full server may explain the refusals: the slots that answers have freed since.
     freed_slots: Option<u32>,
+    /// Refusals that wait for their stragglers, and the count of requests at the last judgement.
+    volley: Option<Volley>,
+    judged: u64,
     rounds: Rounds,
     /// What we believed before the latest round, and whether we had rested.
     prior: (Option<Belief>, bool),
@@ -72,6 +75,8 @@ impl Default for Blind {
             mode: Mode::Free,
             scout: None,
             freed_slots: None,
+            volley: None,
+            judged: 0,
             rounds: Rounds::default(),
             prior: (None, false),
             has_seen_false_window: false,
@@ -105,6 +110,17 @@ impl Blind {
 
     #[inline]
     fn next_by_guess(&mut self, now: Instant) -> Option<Instant> {
+        if let Some(volley) = self.volley {
+            // Among other clients there are too many refusals to stop for each.
+            let is_crowd = matches!(&self.mode, Mode::Paced(pace) if pace.crowd.is_some());
+            let from = if is_crowd { volley.first.1 } else { self.last_sent? };
+            let complete = after(from, self.round_trip.silence());
+            if now >= complete {
+                self.judge(volley, now);
+            } else if !is_crowd {
+                return Some(complete);
+            }
+        }
         let by_mode = match &mut self.mode {
             Mode::Free => return None,
             _ if self.freed_slots.is_some_and(|freed| freed > 0) => return None,
@@ -180,7 +196,8 @@ impl Blind {
     /// Takes in that the server is known to be full, which settles the question if it was open.
     pub(super) fn on_crowding(&mut self) {
         if self.freed_slots.take().is_some() {
-            (self.mode, self.scout, self.rounds) = (Mode::Free, None, Rounds::default());
+            (self.mode, self.scout, self.volley) = (Mode::Free, None, None);
+            self.rounds = Rounds::default();
         }
     }
 
@@ -198,39 +215,61 @@ impl Blind {
         let is_open_question = matches!(self.mode, Mode::Free) || self.freed_slots.is_some();
         let took_freed_slot = number >= self.paced;
         self.freed_slots = (may_be_crowding && is_open_question && !took_freed_slot).then_some(0);
-        let hint = Hint::of(wait);
-        let shut_until = after(sent, seconds(hint.map_or(0.0, |hint| hint.at_least)));
-        let point =
-            Point { at: shut_until, admitted: number.saturating_sub(self.unadmitted) as f64 };
-        let (round, place) = self.rounds.record(point, (sent, hint), self.run, now);
-        if place == Place::First {
+        if number < self.judged {
+            self.rounds.correct();
+        }
+        match &mut self.mode {
+            Mode::Paced(pace) if pace.crowd.is_some() => {
+                pace.on_chance_refusal(sent, self.rounds.measure(), now);
+            }
+            Mode::Windowed(window) if number < self.judged => window.correct(),
+            _ => {}
+        }
+        let refusal = Volley { first: (number, sent), sent, hint: Hint::of(wait), refused: 1 };
+        match &mut self.volley {
+            _ if number < self.judged => {}
+            Some(volley) => volley.add(refusal),
+            None => self.volley = Some(refusal),
+        }
+    }
+
+    #[cold]
+    fn judge(&mut self, volley: Volley, now: Instant) {
+        (self.volley, self.judged) = (None, self.sent);
+        let admitted = (self.sent - self.unadmitted) as f64;
+        let end = Point { at: self.last_sent.unwrap_or(now), admitted };
+        let round = self.rounds.record(volley, end, self.sent, self.run.take());
+        if round.knocks == 0 {
             self.prior = (self.belief(), std::mem::take(&mut self.has_rested));
         }
-        let run = self.run.take_if(|_| place != Place::Straggler);
-
-        if let Mode::Paced(pace) = &mut self.mode
-            && (pace.crowd.is_some() || (pace.belief.is_unreliable() && place == Place::First))
-            && !self.rounds.are_regular()
-        {
-            pace.on_chance_refusal(sent, self.rounds.measure(), now);
-            self.scout = (round.knocks > 2).then(|| Scout::from(round.next_knock(self.rng.f64())));
-            return;
-        }
-        if let Mode::Windowed(window) = &mut self.mode {
-            let in_burst = run.map_or(0.0, |run| point.admitted - run.admitted);
-            let spent = self.log.spent(now) - (self.sent - number) as f64;
-            if place == Place::Straggler
-                || window.on_refusal((&round, place), in_burst, spent, &mut self.log)
+        let has_window = self.has_window(&round);
+        match &mut self.mode {
+            Mode::Windowed(window) => {
+                let spent = self.log.spent(end.at);
+                if window.on_refusal(&round, spent, self.round_trip, &mut self.log) {
+                    return;
+                }
+                self.has_seen_false_window = true;
+            }
+            Mode::Paced(pace)
+                if (pace.crowd.is_some() || (pace.belief.is_unreliable() && round.knocks == 0))
+                    && !self.rounds.are_regular() =>
             {
+                if pace.crowd.is_none() {
+                    pace.on_chance_refusal(volley.sent, self.rounds.measure(), now);
+                }
+                self.scout =
+                    (round.knocks > 2).then(|| Scout::from(round.next_knock(self.rng.f64())));
                 return;
             }
-            self.has_seen_false_window = true;
-            self.prior.0 = self.prior.0.map(|belief| Belief::new(belief.rate));
-        } else if self.has_window(&round) {
-            (self.mode, self.scout) = (Mode::Windowed(Window::new(&round, &mut self.log)), None);
-            return;
+            _ if has_window => {
+                let window = Window::new(&round, self.round_trip, &mut self.log);
+                (self.mode, self.scout) = (Mode::Windowed(window), None);
+                return;
+            }
+            _ => {}
         }
-        self.pace(&round, (self.sent - number - 1) as f64);
+        self.pace(&round, end.at);
     }
 
     /// Whether the server has been shut for too long to be a bucket that refills steadily.
@@ -242,12 +281,13 @@ impl Blind {
             && round.drought() * rate > least_run
     }
 
-    fn pace(&mut self, round: &Round, sent_since: f64) {
+    fn pace(&mut self, round: &Round, stopped: Instant) {
         let (prior, has_rested) = self.prior;
         let measure = self.rounds.measure();
         let belief = Belief::after(prior, round, measure, has_rested, self.round_trip);
-        let mut pace = Pace::new(belief, round, sent_since);
-        let is_shut = round.drought() * belief.rate > 2.0 || measure.0 < 1.0 || round.knocks > 0;
+        let mut pace = Pace::new(belief, round, stopped);
+        let is_shut =
+            round.drought() * belief.rate > 2.0 || measure.0 < pace::FEW || round.knocks > 0;
         self.scout = is_shut.then(|| {
             let knock = round.next_knock(self.rng.f64());
             pace.bucket.set(1.0, knock);

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{crowd::Crowd, rounds::Round};
 use crate::{
-    ramp::{RoundTrip, TIMER_SLACK},
+    ramp::{JITTER, RoundTrip, TIMER_SLACK},
     rate_limit::bucket::Bucket,
 };
 
@@ -27,6 +27,9 @@ const SILENCES_TO_GROW: f64 = 12.0;
 
 /// After the first few rounds, one round lowers the rate at most to this share.
 const STEEPEST_FALL: f64 = 0.8;
+
+/// Fewer requests than this are no measure, since that many can overtake a refused one.
+pub(super) const FEW: f64 = 4.0;
 
 const RATES: (f64, f64) = (1.0 / 86_400.0, 1e8);
 
@@ -82,7 +85,7 @@ impl Belief {
         let (run, run_time) = (round.run_length(), round.run_time().max(1e-3));
         let doubt = round.hint.map_or(0.0, |hint| hint.doubt());
         let mut rate = admitted / seconds.max(1e-3);
-        let is_guess = admitted < 3.0;
+        let is_guess = admitted < FEW;
         if is_guess {
             // Too few to measure by. The rate is below what we sent, and below one per drought.
             let wait = round.hint.map_or(0.0, |hint| hint.at_most);
@@ -113,10 +116,12 @@ impl Belief {
                 true if has_rested => 1.0,
                 true => 0.6,
                 false if prior.is_guess || rate > prior.rate * (1.0 + 3.0 * prior.dip()) => 0.5,
+                // Where a refusal idles us for up to a second, a confirmed rate is not tried again soon.
+                false if doubt > 0.5 && (rate - prior.rate).abs() < 0.03 * rate => 12.0,
                 false => 3.0,
             };
         // A refusal goes unnoticed for a round trip, and a rounded wait idles us.
-        let price = 0.25 + 8.0 * round_trip.get().as_secs_f64() + 12.0 * doubt;
+        let price = 0.25 + 16.0 * round_trip.get().as_secs_f64() + 12.0 * doubt;
         let cycle = cycle.clamp(FIRST_CYCLE, FULL_CYCLE + rate * price);
         // The mean over a steep climb may be far below its end.
         let is_guess = is_guess || (rate > 2.0 * prior.rate && !has_rested);
@@ -146,15 +151,17 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    /// Starts a cycle from the refusal that ended the last, after which `sent_since` were sent.
-    pub(super) fn new(mut belief: Belief, round: &Round, sent_since: f64) -> Self {
+    /// Starts a cycle from the refusal that ended the last, after which we `stopped`.
+    pub(super) fn new(mut belief: Belief, round: &Round, stopped: Instant) -> Self {
         belief.rate = belief.rate.clamp(RATES.0, RATES.1);
         let rate = belief.wanted();
         let mut bucket = Bucket::full(capacity(belief.burst(), rate), rate);
         // With a precise wait, the server's bucket holds one request at the end of it.
         let level =
             round.hint.map_or(0.0, |hint| (1.0 - rate * hint.at_most).max(-rate * hint.at_least));
-        bucket.set(level - sent_since, round.sent);
+        // Off the very edge, where any jitter would draw another refusal. The climb wins it back.
+        let margin = (1.0 + rate * JITTER).min(belief.burst() / 4.0).max(0.0);
+        bucket.set(level - margin, stopped);
         Self { belief, bucket, crowd: None }
     }
 

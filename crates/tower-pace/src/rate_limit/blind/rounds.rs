@@ -36,7 +36,28 @@ pub(super) struct Point {
     pub(super) admitted: f64,
 }
 
-/// Refusals that we could not yet react to, or between which nothing was admitted.
+/// Refusals that came back together. They may come in any order, so they are judged as one.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Volley {
+    /// The number of the earliest refused request, and when it was sent.
+    pub(super) first: (u64, Instant),
+    /// When the latest was sent, and the wait that it was given.
+    pub(super) sent: Instant,
+    pub(super) hint: Option<Hint>,
+    pub(super) refused: u64,
+}
+
+impl Volley {
+    pub(super) fn add(&mut self, other: Self) {
+        self.first = self.first.min(other.first);
+        self.refused += other.refused;
+        if other.sent >= self.sent {
+            (self.sent, self.hint) = (other.sent, other.hint);
+        }
+    }
+}
+
+/// Volleys between which nothing was admitted.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Round {
     /// The first and the last moment at which the server is known to have had nothing left.
@@ -45,12 +66,10 @@ pub(super) struct Round {
     /// When the latest refused request was sent, and the wait that it was given.
     pub(super) sent: Instant,
     pub(super) hint: Option<Hint>,
-    /// When the server shut: the first refusal since it last admitted a request.
+    /// From when the server admitted nothing more.
     shut_at: Instant,
     /// How often we have tried again since then.
     pub(super) knocks: u32,
-    /// When we last reacted.
-    known_at: Instant,
     /// Where the unbroken run of requests began that led to it.
     pub(super) run: Point,
 }
@@ -86,59 +105,48 @@ impl Round {
     }
 }
 
-/// How a refusal relates to those before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Place {
-    /// It begins a round.
-    First,
-    /// Its request was sent before we could react to the round.
-    Straggler,
-    /// We tried again, and the server was still shut.
-    Knock,
-}
-
 #[derive(Debug, Default)]
 pub(super) struct Rounds(VecDeque<Round>);
 
 impl Rounds {
-    /// Records that a request sent at `sent` was refused, with nothing left until `point`.
+    /// Records a volley. `end` is the last request before we stopped, and `sent` their count.
     pub(super) fn record(
         &mut self,
-        point: Point,
-        (sent, hint): (Instant, Option<Hint>),
+        volley: Volley,
+        end: Point,
+        sent: u64,
         run: Option<Point>,
-        now: Instant,
-    ) -> (Round, Place) {
-        if let Some(round) = self.0.back_mut() {
-            let is_still_shut = point.admitted <= round.last.admitted;
-            let place = if sent < round.known_at { Place::Straggler } else { Place::Knock };
-            if is_still_shut || place == Place::Straggler {
-                if !is_still_shut {
-                    (round.shut_at, round.last.admitted) = (sent, point.admitted);
-                }
-                if place == Place::Knock {
-                    (round.known_at, round.knocks) = (now, round.knocks.saturating_add(1));
-                }
-                (round.last.at, round.sent, round.hint) = (round.last.at.max(point.at), sent, hint);
-                return (*round, place);
-            }
+    ) -> Round {
+        let shut_until = after(volley.sent, seconds(volley.hint.map_or(0.0, |hint| hint.at_least)));
+        let last = Point { at: end.at.max(shut_until), ..end };
+        if let Some(round) = self.0.back_mut().filter(|round| end.admitted <= round.last.admitted) {
+            (round.last.at, round.sent, round.hint) = (last.at, volley.sent, volley.hint);
+            round.knocks = round.knocks.saturating_add(1);
+            return *round;
         }
         if self.0.len() > ROUNDS {
             self.0.pop_front();
         }
-        let run = run.unwrap_or(point);
+        let admitted_since = (sent - volley.first.0).saturating_sub(volley.refused) as f64;
         let round = Round {
-            first: point,
-            last: point,
-            sent,
-            hint,
-            shut_at: sent,
+            first: Point { at: volley.first.1, admitted: end.admitted - admitted_since },
+            last,
+            sent: volley.sent,
+            hint: volley.hint,
+            shut_at: if admitted_since > 0.0 { end.at } else { volley.first.1 },
             knocks: 0,
-            known_at: now,
-            run,
+            run: run.unwrap_or(end),
         };
         self.0.push_back(round);
-        (round, Place::First)
+        round
+    }
+
+    /// Takes in a refusal that came too late for its volley.
+    pub(super) fn correct(&mut self) {
+        if let Some(round) = self.0.back_mut() {
+            round.last.admitted -= 1.0;
+            round.first.admitted = round.first.admitted.min(round.last.admitted);
+        }
     }
 
     pub(super) fn latest(&self) -> Option<&Round> {

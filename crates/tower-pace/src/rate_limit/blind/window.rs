@@ -3,13 +3,13 @@
 //! Even pacing would leave most of the last window unused. This repeats the pattern that the
 //! server has already accepted, one period later, which suits fixed and sliding windows alike.
 
-use std::time::Duration;
+use std::{mem::take, time::Duration};
 
 use tokio::time::Instant;
 
-use super::rounds::{Place, Round};
+use super::rounds::Round;
 use crate::{
-    ramp::TIMER_SLACK,
+    ramp::{RoundTrip, TIMER_SLACK},
     rate_limit::{log::Log, period::roundest},
     time::{after, seconds},
 };
@@ -19,6 +19,8 @@ const CYCLE: f64 = 56.0;
 
 /// Bad luck among other clients can look like a window of up to this size.
 pub(super) const SMALL: f64 = 12.0;
+
+const MAX_FIRST_MARGIN: f64 = 0.03;
 
 /// The period is known well enough when it is bracketed this closely.
 const PRECISION: f64 = 0.96;
@@ -42,11 +44,18 @@ pub(super) struct Window {
     is_told: bool,
     /// Refusals that the model did not foresee, less the bursts that went through.
     surprises: u32,
+    /// The size is that of the latest round, whose stragglers may still correct it.
+    is_counting: bool,
+    /// Seconds that are added to the period, since requests do not all take as long to arrive.
+    margin: f64,
+    /// The latest refusal was put down to that, and nothing is sent until `resume`.
+    is_tolerated: bool,
+    resume: Instant,
 }
 
 impl Window {
     /// A server that took the round's run of requests, and then stayed shut.
-    pub(super) fn new(round: &Round, log: &mut Log) -> Self {
+    pub(super) fn new(round: &Round, round_trip: RoundTrip, log: &mut Log) -> Self {
         let mut window = Self {
             size: round.run_length(),
             extra: 0.0,
@@ -64,6 +73,10 @@ impl Window {
             worked: Vec::new(),
             is_told: false,
             surprises: 0,
+            is_counting: true,
+            margin: TIMER_SLACK + (round_trip.get().as_secs_f64() / 2.0).min(MAX_FIRST_MARGIN),
+            is_tolerated: false,
+            resume: round.sent,
         };
         log.forget_before(round.run.at);
         window.lengthen(round, log);
@@ -72,7 +85,7 @@ impl Window {
 
     fn set_period(&mut self, period: f64, log: &mut Log) {
         self.period = period;
-        log.set_window(seconds(period * 1.001 + TIMER_SLACK));
+        log.set_window(seconds(period * 1.001 + self.margin));
     }
 
     /// Whether probes have more than doubled the size, so that this was no window, or is no more.
@@ -109,7 +122,7 @@ impl Window {
 
     /// A burst has gone through after one period. The next may try a shorter one.
     fn on_burst(&mut self, log: &mut Log) {
-        self.surprises = self.surprises.saturating_sub(1);
+        (self.surprises, self.is_tolerated) = (self.surprises.saturating_sub(1), false);
         let is_first = self.worked.is_empty();
         if self.is_on_trial() {
             self.worked.push(self.period);
@@ -122,39 +135,64 @@ impl Window {
         }
     }
 
-    /// Takes in a refusal that came `in_burst` requests into a burst, with `spent` in the window.
-    /// Returns `false` if the server does not behave like a window after all.
+    /// Takes in a refusal that came too late to be counted with its round.
+    pub(super) fn correct(&mut self) {
+        self.size = (self.size - f64::from(self.is_counting)).max(1.0);
+    }
+
+    /// Takes in a refusal, before which the window held `spent`. Returns `false` if the server
+    /// does not behave like a window after all.
     pub(super) fn on_refusal(
         &mut self,
-        (round, place): (&Round, Place),
-        in_burst: f64,
+        round: &Round,
         spent: f64,
+        round_trip: RoundTrip,
         log: &mut Log,
     ) -> bool {
-        let extra = std::mem::take(&mut self.extra);
-        let unjudged = std::mem::take(&mut self.unjudged);
+        let in_burst = round.run_length();
+        let waited = (round.sent - round.run.at).as_secs_f64();
+        if round.knocks > 0 && waited < self.period && self.worked.is_empty() {
+            // It was sent into a freed slot, before the period was up.
+            return true;
+        }
+        let (extra, unjudged) = (take(&mut self.extra), take(&mut self.unjudged));
         self.since_refusal = 0.0;
-        if place == Place::First && extra > 0.0 && in_burst >= 1.0 {
+        if round.knocks == 0 && extra > 0.0 && in_burst >= 1.0 {
             self.size = spent.clamp(self.size, self.size + extra - 1.0);
             (self.cycle, self.unjudged) = (self.cycle.max(CYCLE), unjudged);
+            self.is_counting = false;
             return true;
         }
         let is_trial = self.is_on_trial() && !self.worked.is_empty();
+        let is_short_wait = round.hint.is_none_or(|hint| hint.at_least < self.period / 4.0);
+        let is_partial = in_burst > (self.size / 8.0).max(2.0) && in_burst < self.size;
+        let was_tolerated = take(&mut self.is_tolerated);
         // Knocking is how a period is found, unless the server has said when to come back.
-        self.surprises += if (place == Place::First || self.is_told) && !is_trial { 3 } else { 0 };
-        if in_burst < 1.0 || is_trial {
+        let is_surprise = !is_trial && !was_tolerated && (round.knocks == 0 || self.is_told);
+        self.surprises += if is_surprise { 3 } else { 0 };
+        self.is_counting = false;
+        if in_burst < 1.0 || is_trial || (round.knocks > 0 && !was_tolerated) {
             self.lengthen(round, log);
-        } else if in_burst > (self.size / 8.0).max(2.0) && in_burst < self.size {
-            self.size = in_burst;
+        } else if !self.worked.is_empty() && is_short_wait && !was_tolerated {
+            // The request may only have been early. If it was not, the next is refused too.
+            self.margin = (self.margin + round_trip.get().as_secs_f64()).min(self.period / 10.0);
+            self.set_period(self.period, log);
+            self.is_tolerated = true;
+            self.resume = after(round.sent, round_trip.silence() * 2);
+        } else if is_partial {
+            (self.size, self.is_counting) = (in_burst, true);
             log.forget_before(round.run.at);
         } else {
             return false;
         }
-        self.surprises < 5
+        self.surprises < 7
     }
 
     #[inline]
     pub(super) fn next(&mut self, log: &mut Log, now: Instant) -> Option<Instant> {
+        if now < self.resume {
+            return Some(self.resume);
+        }
         let opens = log.next(self.size + self.extra - 1.0, now)?;
         // Short waits within a burst only keep to the pattern.
         if (opens - now).as_secs_f64() < self.period / 8.0 {

@@ -13,12 +13,14 @@ use super::{
 use crate::{
     gate::Demand,
     marks::Cost,
+    ramp::TIMER_SLACK,
     rate_limit::{
         Learned, Source,
         charge::{Charging, Estimator},
         news::News,
     },
     signal::{Quota, Refill, Resource},
+    time::seconds,
 };
 
 /// Seconds of quota that are left unspent, to absorb errors in the estimates.
@@ -240,9 +242,16 @@ impl Mirror {
         let (drained, noise) = match &self.counter {
             Counter::Steady(steady) => {
                 let last = self.amount(cost, estimator);
-                (Some(steady.drained(&self.latest, &report, expected, last)), steady.noise(&report))
+                // Those sent with it may have overtaken it.
+                let with_it =
+                    later.partition_point(|sent| sent.at <= report.sent + seconds(TIMER_SLACK));
+                let noise = steady.noise(&report) + with_it as f64 * last;
+                (Some(steady.drained(&self.latest, &report, expected, last)), noise)
             }
-            Counter::Stepped(stepped) => (stepped.drained(&self.latest, &report), report.rounding),
+            Counter::Stepped(stepped) => {
+                let ours = self.drain.pick(self.covered);
+                (stepped.drained(&self.latest, &report, ours), report.rounding)
+            }
         };
         let error = drained.map_or(0.0, |drained| (drained - expected).abs());
         let is_plausible = error <= (report.limit * IMPLAUSIBLE).max(2.0 * (expected + noise));
@@ -265,7 +274,9 @@ impl Mirror {
         let is_jump = !is_plausible && error > 4.0 * self.rate() * span.seconds;
         if drained.is_some() && !is_first && !is_jump && report.limit == self.latest.limit {
             let range = match self.resource {
-                Resource::Requests if report.reset.is_some() => 1.0..=MAX_FACTOR,
+                Resource::Requests if report.reset.is_some() || self.latest.reset.is_some() => {
+                    1.0..=MAX_FACTOR
+                }
                 _ if self.is_blind(cost) => MIN_FACTOR..=f64::MAX,
                 _ => MIN_FACTOR..=MAX_FACTOR,
             };
@@ -275,7 +286,7 @@ impl Mirror {
             Counter::Stepped(stepped)
                 if self.resource == Resource::Requests && !self.was_steady =>
             {
-                stepped.trickles(&self.latest, &report, span.requests)
+                !is_first && stepped.trickles(&self.latest, &report, span.requests)
             }
             _ => false,
         };
@@ -294,13 +305,20 @@ impl Mirror {
         self.is_settled = !is_first && report.limit == self.latest.limit;
         (self.latest, self.doubts) = (report, Some(0));
         self.caution *= CAUTION_MEMORY;
-        self.anchor(cost, later, estimator);
+        self.anchor(cost, later, estimator, now);
     }
 
-    fn anchor(&mut self, cost: Option<Cost>, later: &VecDeque<Sent>, estimator: &Estimator) {
+    fn anchor(
+        &mut self,
+        cost: Option<Cost>,
+        later: &VecDeque<Sent>,
+        estimator: &Estimator,
+        now: Instant,
+    ) {
         let report = self.latest;
         // Others have yet to match the reported request itself.
-        let unmatched = self.weight(cost, estimator) - self.amount(cost, estimator);
+        let last = self.weight(cost, estimator);
+        let unmatched = last - self.amount(cost, estimator);
         // Others react to the same report, and as late as we do. Together we would overreact.
         let surplus = report.remaining - self.reserve(self.amount(cost, estimator));
         let sharing = if self.is_blind(cost) { 0.0 } else { self.drain.sharing() };
@@ -321,7 +339,7 @@ impl Mirror {
                 later.into_iter().for_each(|(at, weight)| bucket.take(weight, at));
             }
             Counter::Stepped(stepped) => {
-                stepped.anchor(&report, later.iter().map(|(_, weight)| weight).sum())
+                stepped.anchor(&report, last, later.iter().map(|(_, weight)| weight).sum(), now)
             }
         }
     }

@@ -125,11 +125,17 @@ impl Mirrors {
         }
     }
 
-    /// Gives back what was spent on an attempt that the server did not count.
-    pub(super) fn void(&mut self, attempt: Returned, estimator: &Estimator, now: Instant) {
+    /// Has later reports leave out an attempt that the server did not count. Says whether no
+    /// report has covered it yet.
+    pub(super) fn leave_out(&mut self, attempt: Returned) -> bool {
         let index = attempt.number.checked_sub(self.first_unreported);
         let unreported = index.and_then(|index| self.unreported.get_mut(index as usize));
-        let is_unreported = unreported.map(|sent| sent.is_void = true).is_some();
+        unreported.map(|sent| sent.is_void = true).is_some()
+    }
+
+    /// Gives back what was spent on an attempt that the server did not count.
+    pub(super) fn void(&mut self, attempt: Returned, estimator: &Estimator, now: Instant) {
+        let is_unreported = self.leave_out(attempt);
         for mirror in &mut self.mirrors {
             mirror.refund(attempt, is_unreported, estimator, now);
         }

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::Report;
 use crate::{
-    ramp::TIMER_SLACK,
+    ramp::JITTER,
     rate_limit::log::Log,
     time::{earliest, seconds},
 };
@@ -28,8 +28,9 @@ pub(super) struct Stepped {
     ours: Log,
     /// Refusals soon after a reset, which show that a reset brings back only some of the quota.
     false_dawns: u32,
-    /// Reports that showed quota coming back before anything that we sent could have expired.
-    trickles: u32,
+    /// The quota that came back before anything that we sent could have expired, and the requests
+    /// over which it did.
+    trickle: (f64, f64),
     first_sent: Instant,
     /// The most seconds that any report has had to go, and until when a refusal says nothing new.
     longest_reset: f64,
@@ -40,13 +41,13 @@ impl Stepped {
     pub(super) fn new(report: &Report) -> Self {
         Self {
             limit: report.limit,
-            left: report.remaining,
+            left: f64::MIN,
             spent: 0.0,
             foreign: 0.0,
             reset: None,
-            ours: Log::new(seconds(1.0 + TIMER_SLACK)),
+            ours: Log::new(seconds(1.0 + JITTER)),
             false_dawns: 0,
-            trickles: 0,
+            trickle: (0.0, 0.0),
             first_sent: report.sent,
             longest_reset: 0.0,
             lengthened: None,
@@ -63,21 +64,34 @@ impl Stepped {
         let first_expiry = self.first_sent + self.ours.window().mul_f64(0.9);
         let is_early =
             before.reset.is_some_and(|reset| after.sent < reset.earliest.min(first_expiry));
-        self.trickles += u32::from(is_early && before.remaining - after.remaining < admitted);
-        self.trickles >= 3
+        if is_early {
+            let returned = admitted - (before.remaining - after.remaining);
+            self.trickle = (self.trickle.0 + returned, self.trickle.1 + admitted);
+        }
+        // Requests that overtake each other make the count look as if a few had come back.
+        let send_rate = self.trickle.1 / (after.sent - self.first_sent).as_secs_f64().max(JITTER);
+        is_early && self.trickle.0 > 3.0 + send_rate * 2.0 * JITTER
     }
 
-    /// The quota that went between two reports, if none can have come back between them.
-    pub(super) fn drained(&self, before: &Report, after: &Report) -> Option<f64> {
-        let is_same_window = before.reset.is_some_and(|reset| after.sent < reset.earliest);
+    /// The quota that went between two reports, of which `ours` was ours, if they are of one window.
+    pub(super) fn drained(&self, before: &Report, after: &Report, ours: f64) -> Option<f64> {
+        before.reset.filter(|reset| after.sent < reset.earliest)?;
+        let fall = before.remaining - after.remaining;
         // In a sliding window, what we sent one period earlier comes back all the time.
         let period_before = |report: &Report| report.sent.checked_sub(self.ours.window());
-        let margin = seconds(3.0 * TIMER_SLACK);
         let returned = period_before(before).zip(period_before(after));
-        let returned =
-            returned.map_or(0.0, |(from, to)| self.ours.spent_between(from, to + margin));
-        let fall = before.remaining - after.remaining;
-        (is_same_window && returned == 0.0 && fall >= 0.0).then_some(fall)
+        let returned = returned
+            .map_or(0.0, |(from, to)| self.ours.spent_between(from, to + 3 * seconds(JITTER)));
+        let doubt = self.sent_around(before).max(self.sent_around(after)) - ours.min(1.0);
+        let is_ours =
+            (fall - ours).abs() <= doubt || (fall < ours && (returned > 0.0 || fall < 0.0));
+        Some(if is_ours { ours } else { fall })
+    }
+
+    /// What we sent so close to a report's request that it may have arrived before or after.
+    fn sent_around(&self, report: &Report) -> f64 {
+        let from = report.sent.checked_sub(seconds(JITTER)).unwrap_or(report.sent);
+        self.ours.spent_between(from, report.sent + seconds(JITTER))
     }
 
     fn learn_period(&mut self, report: &Report) {
@@ -88,9 +102,7 @@ impl Stepped {
                 period = period.max((reset.latest - report.sent).as_secs_f64().floor());
             }
             // A request sent as one window ended has seen the end of the very next.
-            if let Some(last) =
-                self.reset.filter(|last| report.sent <= *last + seconds(TIMER_SLACK))
-            {
+            if let Some(last) = self.reset.filter(|last| report.sent <= *last + seconds(JITTER)) {
                 period = period.max(((reset.latest - last).as_secs_f64() - 0.25).round());
             }
         }
@@ -109,11 +121,12 @@ impl Stepped {
             }
         }
         let known = if report.window.is_some() { Duration::ZERO } else { self.ours.window() };
-        self.ours.set_window(known.max(seconds(period.max(1.0) + TIMER_SLACK)));
+        self.ours.set_window(known.max(seconds(period.max(1.0) + JITTER)));
     }
 
-    /// Starts again from a report, after which we sent `later`.
-    pub(super) fn anchor(&mut self, report: &Report, later: f64) {
+    /// Starts again from the report on a request of `last`, after which we sent `later`.
+    pub(super) fn anchor(&mut self, report: &Report, last: f64, later: f64, now: Instant) {
+        let believed = self.available(now);
         if let Some(reset) = self.reset.filter(|reset| report.was_refused && report.sent >= *reset)
         {
             let since_reset = self.ours.spent_between(reset, report.sent);
@@ -122,12 +135,16 @@ impl Stepped {
         self.learn_period(report);
         let window = self.ours.window();
         let reset = report.reset.map_or(report.sent + window, |reset| reset.latest);
-        self.reset = Some(reset + seconds(TIMER_SLACK));
+        self.reset = Some(reset + seconds(JITTER));
         self.limit = report.limit;
-        self.left = report.remaining - later;
-        self.spent = report.limit - report.remaining;
         let from = report.sent.checked_sub(window).unwrap_or(self.first_sent);
-        self.foreign = (self.spent - self.ours.spent_between(from, report.sent)).max(0.0);
+        let foreign = report.limit - report.remaining - self.ours.spent_between(from, report.sent);
+        // Within the doubt about the order of arrival, our own count is better than the report.
+        let doubt = if report.was_refused { 0.0 } else { self.sent_around(report) - last };
+        let left = report.remaining - later;
+        self.left = if (left - believed).abs() <= doubt { believed } else { left };
+        self.spent = report.limit - later - self.left;
+        self.foreign = if foreign > doubt { foreign } else { 0.0 };
     }
 
     pub(super) fn spend(&mut self, amount: f64, at: Instant) {

@@ -11,15 +11,19 @@ const REMEMBERED: usize = 128;
 /// Each step counts this much in the running means.
 const GAIN: f64 = 0.05;
 
+/// The other order must be this much smoother, as a logarithm, to change the verdict.
+const CLEARLY: f64 = 1.2;
+
 /// Pairs of neighbours that it takes to change the verdict.
-const EVIDENCE: u32 = 6;
+const EVIDENCE: u32 = 10;
 
 #[derive(Debug, Default)]
 pub(super) struct Timing {
     /// The number and the level of recent requests, by number.
     by_number: Vec<(u64, f64)>,
     last_received: Option<f64>,
-    /// The mean step between neighbours in each order.
+    /// The mean logarithm of the step between neighbours in each order, which one wild report
+    /// hardly moves.
     sent: Mean,
     received: Mean,
     is_at_response: bool,
@@ -46,22 +50,25 @@ impl Timing {
         let shares =
             quotas.iter().filter_map(|q| Some(q.remaining? as f64 / q.limit?.max(1) as f64));
         let level: f64 = shares.sum();
+        let grains = quotas.iter().filter_map(|q| Some(q.rounding as f64 / q.limit?.max(1) as f64));
+        let grain = grains.sum::<f64>().max(f64::MIN_POSITIVE);
+        let step = |other: f64| ((level - other).abs() + grain).ln();
         self.by_number.resize(REMEMBERED, (u64::MAX / 2, 0.0));
         for neighbour in [number.wrapping_sub(1), number + 1] {
             let (known, its_level) = self.by_number[neighbour as usize % REMEMBERED];
             if known == neighbour {
-                self.sent.add((level - its_level).abs());
+                self.sent.add(step(its_level));
             }
         }
         self.by_number[number as usize % REMEMBERED] = (number, level);
         if let Some(last) = self.last_received.replace(level) {
-            self.received.add((level - last).abs());
+            self.received.add(step(last));
         }
         let (ours, other) = match self.is_at_response {
             true => (self.received.value, self.sent.value),
             false => (self.sent.value, self.received.value),
         };
-        self.is_at_response ^= self.sent.count >= EVIDENCE && other * 2.5 < ours;
+        self.is_at_response ^= self.sent.count >= EVIDENCE && other + CLEARLY < ours;
         self.is_at_response
     }
 }
