@@ -58,7 +58,7 @@ async fn the_cool_down_grows_with_the_outage_to_a_minute() {
     CircuitBreakerLayer::new().patience(NEVER).layer(api.clone()).series(90).await;
     let times = api.times();
     for pair in times[9..].windows(2) {
-        let expected = (pair[0] / 9).clamp(250, 60_000);
+        let expected = (pair[0] / 8).clamp(250, 60_000);
         assert!((pair[1] - pair[0]).abs_diff(expected) <= 1, "{pair:?}");
     }
     assert_eq!(times[89] - times[88], 60_000);

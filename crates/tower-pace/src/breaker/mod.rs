@@ -23,7 +23,7 @@ use crate::{
 ///
 /// It opens after 10 transient failures in a row, counted in the order sent. Throttles, dropped
 /// calls and our own refusals count for nothing; any other answer, a 400 too, shows that the
-/// upstream is alive. The cool-down is about a tenth of the outage so far, from 0.25 s to 60 s.
+/// upstream is alive. The cool-down is an eighth of the outage so far, from 0.25 s to 60 s.
 /// Results of calls that were sent before the state last changed are ignored.
 ///
 /// - **Readiness:** pending while open. It reports ready and refuses in `call`, with

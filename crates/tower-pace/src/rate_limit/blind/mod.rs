@@ -289,7 +289,7 @@ impl Blind {
         let is_shut =
             round.drought() * belief.rate > 2.0 || measure.0 < pace::FEW || round.knocks > 0;
         self.scout = is_shut.then(|| {
-            let knock = round.next_knock(self.rng.f64());
+            let knock = round.next_knock(self.rng.f64()).max(after(round.sent, belief.interval()));
             pace.bucket.set(1.0, knock);
             Scout::from(knock)
         });

@@ -11,6 +11,7 @@ use super::{crowd::Crowd, rounds::Round};
 use crate::{
     ramp::{JITTER, RoundTrip, TIMER_SLACK},
     rate_limit::bucket::Bucket,
+    time::seconds,
 };
 
 /// Requests between refusals: at the start, and at the least once the rate is well measured.
@@ -65,6 +66,11 @@ impl Belief {
     /// Whether refusals keep coming when they are not due.
     pub(super) fn is_unreliable(&self) -> bool {
         self.surprises > 1.7
+    }
+
+    /// The time between requests, if the rate has been measured.
+    pub(super) fn interval(&self) -> Duration {
+        if self.is_guess { Duration::ZERO } else { seconds(1.0 / self.rate) }
     }
 
     /// What may be sent at once after a rest, with a margin.

@@ -51,7 +51,10 @@ impl Timing {
             quotas.iter().filter_map(|q| Some(q.remaining? as f64 / q.limit?.max(1) as f64));
         let level: f64 = shares.sum();
         let grains = quotas.iter().filter_map(|q| Some(q.rounding as f64 / q.limit?.max(1) as f64));
-        let grain = grains.sum::<f64>().max(f64::MIN_POSITIVE);
+        let grain: f64 = grains.sum();
+        if quotas.is_empty() || quotas.iter().any(|q| q.limit.is_none() || q.remaining.is_none()) {
+            return self.is_at_response;
+        }
         let step = |other: f64| ((level - other).abs() + grain).ln();
         self.by_number.resize(REMEMBERED, (u64::MAX / 2, 0.0));
         for neighbour in [number.wrapping_sub(1), number + 1] {
