@@ -2,7 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tower_pace::{Client, Fleet, Route, client::Builder, event::Event, rate_limit::Rate, retry::Backoff};
+use tower_pace::{
+    Client, Fleet, Route, client::Builder, event::Event, rate_limit::Rate, retry::Backoff,
+};
 
 use super::{args::Pacing, attempts::Attempts};
 
@@ -27,7 +29,7 @@ pub(super) async fn build(
         .patience(pacing.deadline)
         .attempt_timeout(timeout)
         .idle_timeout(timeout)
-        .try_retry(|retry| retry.max_attempts(MAX_ATTEMPTS))?;
+        .try_retry(|retry| retry.backoff(backoff).max_attempts(MAX_ATTEMPTS))?;
     let redis = pacing.redis.as_deref().filter(|url| !url.is_empty());
     if let Some(url) = redis {
         builder = builder.shared(Fleet::connect(url).await?);

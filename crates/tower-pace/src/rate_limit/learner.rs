@@ -8,7 +8,7 @@ use super::{
     Learned, Wait,
     blind::Blind,
     charge::Estimator,
-    mirror::{Mirrors, Returned},
+    mirror::{Blame, Mirrors, Returned},
 };
 use crate::{
     gate::Demand,
@@ -112,10 +112,14 @@ impl Learner {
                 } else {
                     self.ramp.on_refusal();
                     self.sent_at_refusal = self.sent;
-                    if !self.mirrors.explain(attempt, quotas, estimator, now) {
+                    let blame = self.mirrors.explain(attempt, quotas, estimator, now);
+                    if blame != Blame::Mirrored {
                         if sent.is_leased {
                             self.blind.void(at);
                             return Some(wait);
+                        }
+                        if let Blame::Contested { total } = blame {
+                            self.blind.on_contest(total, now);
                         }
                         let may_be_crowding = crowding == Crowding::Suspected;
                         self.blind.on_refusal((sent.number, at), wait, may_be_crowding, now);

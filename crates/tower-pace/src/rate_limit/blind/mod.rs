@@ -133,15 +133,15 @@ impl Blind {
     #[inline]
     pub(super) fn spend(&mut self, now: Instant) {
         let gap = self.last_sent.replace(now).map_or(f64::MAX, |last| (now - last).as_secs_f64());
+        let silence = self.round_trip.silence();
         let has_rested = match &self.mode {
             Mode::Free => gap > REST,
             Mode::Paced(pace) => pace.bucket.is_full(now) && gap * pace.bucket.rate > 2.5,
-            Mode::Windowed(window) => gap > window.period / 8.0,
+            Mode::Windowed(window) => gap > (window.period / 8.0).max(2.0 * silence.as_secs_f64()),
         };
         if has_rested || self.run.is_none() {
             self.begin_run(has_rested, now);
         }
-        let silence = self.round_trip.silence();
         self.sent += 1;
         if let Some(freed @ 1..) = &mut self.freed_slots {
             *freed -= 1;
@@ -201,6 +201,13 @@ impl Blind {
         }
     }
 
+    /// Takes in that others keep taking a reported quota of `total` requests a second before we do.
+    pub(super) fn on_contest(&mut self, total: f64, now: Instant) {
+        if !matches!(&self.mode, Mode::Paced(pace) if pace.is_sharing()) {
+            (self.mode, self.scout) = (Mode::Paced(Pace::sharing(total / 2.0, total, now)), None);
+        }
+    }
+
     /// Takes in the refusal of attempt `number`, before it is voided.
     ///
     /// `may_be_crowding` means that the concurrency layer is testing another explanation.
@@ -251,6 +258,8 @@ impl Blind {
                 }
                 self.has_seen_false_window = true;
             }
+            // The mirror knows when the server opens, so there is nothing to measure or to scout.
+            Mode::Paced(pace) if pace.is_sharing() => return,
             Mode::Paced(pace)
                 if (pace.crowd.is_some() || (pace.belief.is_unreliable() && round.knocks == 0))
                     && !self.rounds.are_regular() =>

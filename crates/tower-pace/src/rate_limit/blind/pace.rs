@@ -106,6 +106,8 @@ impl Belief {
 
         let mut sprint = prior.sprint;
         let done = prior.progress / prior.cycle;
+        // A run much shorter than the sprint did not start from a full bucket.
+        let has_rested = has_rested && run > sprint.0 / 2.0;
         if has_rested {
             // Both runs began with a full bucket, so their difference is refill alone.
             let (more, longer) = (run - sprint.0, run_time - sprint.1);
@@ -176,6 +178,15 @@ impl Pace {
         let mut bucket = Bucket::full(capacity(0.0, rate), rate);
         bucket.set(0.0, now);
         Self { belief: Belief { is_guess: true, ..Belief::new(rate) }, bucket, crowd: None }
+    }
+
+    /// Starts from `rate`, among others who share `total` requests a second.
+    pub(super) fn sharing(rate: f64, total: f64, now: Instant) -> Self {
+        Self { crowd: Some(Crowd::sharing(total)), ..Self::searching(rate, now) }
+    }
+
+    pub(super) fn is_sharing(&self) -> bool {
+        self.crowd.is_some_and(|crowd| crowd.total.is_some())
     }
 
     /// Takes in a refusal that came by chance, of a request that was sent at `sent`.

@@ -153,6 +153,7 @@ impl Window {
         let waited = (round.sent - round.run.at).as_secs_f64();
         if round.knocks > 0 && waited < self.period && self.worked.is_empty() {
             // It was sent into a freed slot, before the period was up.
+            self.resume = after(round.run.at, seconds(self.period + self.margin));
             return true;
         }
         let (extra, unjudged) = (take(&mut self.extra), take(&mut self.unjudged));

@@ -344,13 +344,14 @@ impl Mirror {
         }
     }
 
-    /// Whether this limit, reported as `quota`, is why a request of `cost` was refused.
+    /// If this limit, reported as `quota`, is why a request of `cost` was refused: how many
+    /// requests it allows in a second.
     pub(super) fn explain(
         &mut self,
         cost: Option<Cost>,
         quota: &Quota,
         estimator: &Estimator,
-    ) -> bool {
+    ) -> Option<f64> {
         let amount = self.amount(cost, estimator);
         let needed = match cost {
             _ if self.resource == Resource::Requests => 1.0,
@@ -358,11 +359,9 @@ impl Mirror {
             Some(cost) => 2.0 * estimator.expect(cost).charge(Charging::Sum) + self.latest.rounding,
             None => 2.0 * amount + self.latest.rounding,
         };
-        let is_short = quota.remaining.is_some_and(|remaining| (remaining as f64) < needed);
-        if is_short {
-            self.caution = (self.caution + amount * 0.5).min(self.latest.limit / 2.0);
-        }
-        is_short
+        quota.remaining.filter(|remaining| (*remaining as f64) < needed)?;
+        self.caution = (self.caution + amount * 0.5).min(self.latest.limit / 2.0);
+        Some(self.rate() / self.drain.per_request().unwrap_or(amount).max(1.0))
     }
 
     fn rate(&self) -> f64 {

@@ -79,6 +79,11 @@ impl Drain {
         (1.0 - 1.0 / self.factor).max(0.0)
     }
 
+    /// What one of our requests has lately been expected to take.
+    pub(super) fn per_request(&self) -> Option<f64> {
+        (self.recent.requests > 3.0).then(|| self.pick(self.recent.ours) / self.recent.requests)
+    }
+
     /// The quota per second that goes on something other than what we expected.
     pub(super) fn others_per_second(&self) -> f64 {
         let others = self.pick(self.recent.ours) * (self.factor - 1.0);

@@ -89,6 +89,17 @@ pub(super) struct Mirrors {
     since: Option<(Instant, Instant)>,
 }
 
+/// Which kind of limit refused an attempt.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Blame {
+    /// One that the headers do not show.
+    Unreported,
+    /// One whose mirror can be trusted to prevent the next refusal.
+    Mirrored,
+    /// One that others keep emptying between our reports. It allows `total` such requests a second.
+    Contested { total: f64 },
+}
+
 /// An attempt that has come back.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Returned {
@@ -230,34 +241,29 @@ impl Mirrors {
         }
     }
 
-    /// Whether a reported limit is why the attempt was refused, and its mirror can be trusted to
-    /// prevent the next. That mirror then keeps more in reserve.
+    /// Finds the reported limit that refused the attempt, which then keeps more in reserve.
     pub(super) fn explain(
         &mut self,
         attempt: Returned,
         quotas: &Quotas,
         estimator: &Estimator,
         now: Instant,
-    ) -> bool {
-        let mut is_explained = false;
-        for mirror in &mut self.mirrors {
-            let quota = quotas.iter().find(|quota| mirror.is_of(quota));
-            is_explained |=
-                quota.is_some_and(|quota| mirror.explain(attempt.cost, quota, estimator));
+    ) -> Blame {
+        let short = self.mirrors.iter_mut().filter_map(|mirror| {
+            let quota = quotas.iter().find(|quota| mirror.is_of(quota))?;
+            mirror.explain(attempt.cost, quota, estimator)
+        });
+        let (Some(total), Some((first, latest))) = (short.reduce(f64::min), &mut self.since) else {
+            return Blame::Unreported;
+        };
+        // A miss and its stragglers count as a little more than one. The start counts as none.
+        if attempt.sent >= *latest {
+            (self.misses, *latest) = (self.misses + 1.0, now);
+        } else if attempt.sent >= *first {
+            self.misses += 0.1;
         }
-        if let Some((first, latest)) = self.since.as_mut().filter(|_| is_explained) {
-            // A miss and its stragglers count as a little more than one. The start counts as none.
-            self.misses += if attempt.sent >= *latest {
-                1.0
-            } else if attempt.sent >= *first {
-                0.1
-            } else {
-                0.0
-            };
-            *latest = if attempt.sent >= *latest { now } else { *latest };
-            self.misses /= MISS_MEMORY;
-        }
-        is_explained && self.misses < MAX_MISSES
+        self.misses /= MISS_MEMORY;
+        if self.misses < MAX_MISSES { Blame::Mirrored } else { Blame::Contested { total } }
     }
 
     /// The cost and the limit, if a request was refused by a limit that was full and is too small.
