@@ -94,13 +94,17 @@ where
             let outcome = ready!(first.poll(cx)).map_err(Into::into);
             this.first.set(None);
             let cause = Cause::of(&outcome, outcome::signal(&outcome));
-            let is_plain = |resend: &Resend<S, B>| {
-                let config = &resend.origin.shared.config;
-                !config.retries(cause) && !config.observer.has_hook()
-            };
             let is_final =
                 || cause.signal.verdict == Verdict::Success || !outcome::notes(&outcome).rerouted;
-            if outcome.is_ok() && this.resend.as_ref().is_some_and(is_plain) && is_final() {
+            if let (Ok(_), Some(resend)) = (&outcome, &this.resend)
+                && let config = &resend.origin.shared.config
+                && !config.retries(cause)
+                && is_final()
+            {
+                if config.observer.has_hook() {
+                    resend.emit(&Event::Attempt { attempt: 1, cause });
+                    resend.emit_finished(1, cause.signal.verdict);
+                }
                 return Poll::Ready(outcome.map(|response| response.map(Peeked::whole)));
             }
             *this.later = this.resend.take().map(|resend| resend.boxed(outcome));
@@ -126,9 +130,7 @@ where
             if let (Ok(response), 2..) = (&mut outcome, attempts) {
                 response.extensions_mut().insert(Attempt { number: attempts, seniority: None });
             }
-            let model = self.head.extensions.get().cloned();
-            let verdict = outcome::signal(&outcome).verdict;
-            self.emit(&Event::Finished { model, attempts, verdict });
+            self.emit_finished(attempts, outcome::signal(&outcome).verdict);
             outcome
         })
     }
@@ -202,6 +204,11 @@ where
             None => response.await,
         };
         Some(outcome.map_err(Into::into))
+    }
+
+    fn emit_finished(&self, attempts: u32, verdict: Verdict) {
+        let model = self.head.extensions.get().cloned();
+        self.emit(&Event::Finished { model, attempts, verdict });
     }
 
     fn emit(&self, event: &Event) {
