@@ -22,7 +22,10 @@ use cpu_time::ProcessTime;
 use futures_util::FutureExt;
 use governor::{Jitter, Quota, RateLimiter};
 use http::{Request, Response};
-use tokio::{runtime::Builder, time::Instant};
+use tokio::{
+    runtime::{Builder, Runtime},
+    time::{Instant, interval, sleep},
+};
 use tower::{Layer, Service, service_fn};
 use tower_pace::{RateLimitLayer, rate_limit::Rate};
 
@@ -82,7 +85,24 @@ fn main() -> anyhow::Result<()> {
             }
         })?;
     }
+
+    // Any limiter that spreads its calls evenly must wake as often as this.
+    let runtime = Builder::new_current_thread().enable_time().build()?;
+    runtime.spawn(async {
+        let mut ticks = interval(Duration::from_secs(1) / PER_SECOND.get());
+        loop {
+            ticks.tick().await;
+        }
+    });
+    println!("a bare timer at the same rate takes {:.1}% of a core", run_for(&runtime, time).0);
     Ok(())
+}
+
+/// Runs the runtime's tasks. Returns the percentage of a core that they took, and the true time.
+fn run_for(runtime: &Runtime, time: Duration) -> (f64, Duration) {
+    let (cpu, wall) = (ProcessTime::now(), Instant::now());
+    runtime.block_on(async { sleep(time).await });
+    (cpu.elapsed().div_duration_f64(wall.elapsed()) * 100.0, wall.elapsed())
 }
 
 /// `limiter` makes a new limiter, as a function from a caller's number to its call.
@@ -114,9 +134,7 @@ where
     let join = start.elapsed();
     let early: Vec<_> = order.try_iter().collect();
 
-    let (start, wall) = (ProcessTime::now(), Instant::now());
-    runtime.block_on(async { tokio::time::sleep(time).await });
-    let (load, wall) = (start.elapsed().div_duration_f64(wall.elapsed()) * 100.0, wall.elapsed());
+    let (load, wall) = run_for(&runtime, time);
     let drained: Vec<_> = order.try_iter().collect();
 
     let start = ProcessTime::now();
