@@ -137,10 +137,9 @@ impl Learner {
         None
     }
 
-    /// Takes in that it is one of `members`, with a `share` of their traffic, and that another has
+    /// Takes in that it has a `share` of a fleet's traffic, and that another has
     /// read a limit of `reported` requests a second from headers.
-    pub(super) fn join(&mut self, members: f64, share: f64, reported: Option<f64>) {
-        let _ = members;
+    pub(super) fn join(&mut self, share: f64, reported: Option<f64>) {
         self.ramp.divide(share, reported.filter(|_| self.mirrors.is_empty()));
     }
 

@@ -159,7 +159,8 @@ impl Limiter {
     ) -> Result<f64, Hold> {
         let (tokens, at) = (self.charge(demand.cost), now.get());
         let since = self.waiting.map_or(at, |(.., since)| since);
-        let held = self.shared.as_mut().and_then(|s| s.check(tokens, demand, since, at).err());
+        let held =
+            self.shared.as_mut().and_then(|s| s.check(tokens, demand, since, spend, at).err());
         let (wait, until, hold) = match held {
             // Others may give back what they hold, so the time is not a promise.
             Some(Held::Limit(wait, until)) => {

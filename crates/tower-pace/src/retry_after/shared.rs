@@ -15,6 +15,9 @@ use crate::{
 /// With no news for this long, a request waits for some.
 const STALE: Duration = Duration::from_millis(300);
 
+/// One absurd wait must not shut a fleet out for good, where a restart would not end it.
+const LONGEST: Duration = Duration::from_secs(3600);
+
 #[derive(Debug)]
 pub(super) struct Shared {
     pub(super) link: Link,
@@ -64,7 +67,7 @@ impl Member for Pauses {
     /// A pause that was heard of is not repeated, or each echo would add a round trip to it.
     fn ask(&mut self, now: Instant) -> Option<Message> {
         let own = self.shared.as_ref()?.own;
-        Some(Message { pause: own.map_or(0.0, |end| (end - now).as_secs_f64()) })
+        Some(Message { pause: own.map_or(0.0, |end| (end - now).min(LONGEST).as_secs_f64()) })
     }
 
     fn hear(&mut self, reply: Option<Message>, now: Instant) {

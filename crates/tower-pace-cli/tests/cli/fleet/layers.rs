@@ -133,6 +133,24 @@ async fn small_requests_elsewhere_do_not_starve_a_large_one() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn a_replica_that_cannot_send_gives_its_lease_back_and_goes_quiet() {
+    let redis = Redis::start().await;
+    let replica = async || RateLimitLayer::new().requests(bucket(1)).shared(&scope(&redis).await);
+    let never =
+        service_fn(|_: Request<()>| std::future::pending::<http::Result<Response<String>>>());
+    let full = ConcurrencyLimitLayer::new(1).layer(never);
+    let _in_flight = full.clone().ready().await.unwrap().call(Request::new(()));
+    tokio::spawn(replica().await.layer(full).oneshot(Request::new(())));
+    timeout(HANG, async { while redis.cli("keys *:quota").await.is_empty() {} }).await.unwrap();
+
+    timeout(HANG, send(&replica().await, 0)).await.unwrap().unwrap();
+    redis.cli("config resetstat").await;
+    sleep(SECOND).await;
+    assert!(!redis.cli("info commandstats").await.contains("eval"));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn a_pause_holds_every_replica() {
     let redis = Redis::start().await;
     let busy = service_fn(|_: Request<()>| async {

@@ -2,8 +2,9 @@
 -- size comes with the ask. The messages are in rate_limit/shared/messages.rs.
 
 local GRAINS = 128 -- entries in the log of one window
-local ROUNDS = 5 -- rounds of refusals that are kept
+local ROUNDS = 10 -- rounds of refusals that are kept
 local ACTIVE = 2 -- seconds for which a member is counted
+local REST = 1 -- seconds without a lease that end a run
 local MEMORY = 3600 -- seconds for which what was learned outlives its last use
 
 local function open(key)
@@ -80,11 +81,13 @@ if ask.refusal then
     table.insert(rounds, last)
   end
   last.stamp, last.ended, last.wait = stamp, now, ask.refusal.wait
+  last.took = math.max(now - ask.refusal.stamp / 1000, 0)
   last.admitted, last.paced, last.idle = model.admitted, model.paced, model.idle
-  local before = rounds[#rounds - 1]
-  if before and last.admitted <= before.admitted then
-    last.began = before.began
-    table.remove(rounds, #rounds - 1)
+  for i = #rounds, 2, -1 do
+    if rounds[i].admitted <= rounds[i - 1].admitted then
+      local before = table.remove(rounds, i - 1)
+      rounds[i - 1].began = before.began
+    end
   end
   if #rounds > ROUNDS then table.remove(rounds, 1) end
   model.refusals = model.refusals + 1
@@ -154,6 +157,10 @@ if want and (not ask.refusals or ask.refusals == model.refusals) then
     end
   end
   if not reply.denial then
+    if not model.rounds[1] and now - (model.leased or 0) > REST then
+      model.run = { began = now, admitted = model.admitted }
+    end
+    model.leased = now
     for _, book in ipairs(books) do book.admitted = book.admitted + want.requests end
     reply.stamp = stamp
   end
@@ -169,5 +176,5 @@ for i, book in ipairs(books) do write(KEYS[i], book, book.expires) end
 reply.model = { members = members, admitted = model.admitted }
 reply.account = { members = account_members, admitted = account.admitted }
 reply.refusals, reply.paced, reply.reported = model.refusals, model.paced, model.reported
-reply.rounds = model.rounds[1] and model.rounds
+reply.rounds, reply.run = model.rounds[1] and model.rounds, model.run
 return cjson.encode(reply)

@@ -6,8 +6,11 @@
 
 use serde::Deserialize;
 
-/// A rate is measured over at least this many requests, if the record goes back so far.
+use crate::rate_limit::period::roundest;
+
+/// A rate is measured over at least this many requests, or else over so many cycles.
 const EVIDENCE: f64 = 48.0;
+const ENOUGH_CYCLES: u32 = 4;
 
 /// With fewer requests than this, there is nothing to measure by.
 const FEW: f64 = 3.0;
@@ -31,15 +34,37 @@ const KNOCKS: f64 = 2.0;
 /// Seconds of unused allowance that the server's bucket is taken to save up.
 const SAVINGS: f64 = 1.0;
 
+/// Fewer requests than this, or fewer seconds of being shut, do not show a window.
+const SMALLEST_WINDOW: f64 = 12.0;
+const SHORTEST_DROUGHT: f64 = 0.25;
+
 const RATES: (f64, f64) = (1.0 / 120.0, 1e8);
+
+/// What the ledger knows of the fleet's refusals.
+#[derive(Debug, Deserialize)]
+pub(super) struct Record {
+    #[serde(default)]
+    rounds: Vec<Round>,
+    /// The unbroken run of requests that led to the first refusal.
+    run: Option<Run>,
+    /// The fleet's requests that the learned limit has held back.
+    paced: f64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+struct Run {
+    began: f64,
+    admitted: f64,
+}
 
 /// Refusals that the fleet could not yet react to, or between which nothing was admitted.
 #[derive(Clone, Copy, Debug, Deserialize)]
-pub(super) struct Round {
+struct Round {
     began: f64,
     ended: f64,
-    /// What the server asked for at the end.
+    /// What the last of them asked for, and how long it took from its lease to the ledger.
     wait: f64,
+    took: f64,
     /// The ledger's counts at the end: requests, those of them that the learned limit held back,
     /// and the seconds for which nobody wanted what it allowed.
     admitted: f64,
@@ -54,10 +79,28 @@ impl Round {
         self.ended + if self.wait.fract() == 0.0 { (self.wait - 1.0).max(0.0) } else { self.wait }
     }
 
+    fn drought(&self) -> f64 {
+        self.shut_until() - self.began
+    }
+
+    /// When the server most likely opened: halfway to the next try.
+    fn opened(&self) -> f64 {
+        self.shut_until() + 0.5 / self.scouting(0.0).max(RATES.0)
+    }
+
     /// The seconds until `next`, less those in which the fleet rested of its own accord.
     fn seconds_until(&self, next: &Self) -> f64 {
         let rest = (next.idle - self.idle - self.wait - SAVINGS).max(0.0);
-        (next.shut_until() - self.shut_until() - rest).max(1e-3)
+        (next.opened() - self.opened() - rest).max(1e-3)
+    }
+
+    /// The rate at which to find out if the server has opened, with `since` requests unrefused.
+    fn scouting(&self, since: f64) -> f64 {
+        let knocking = KNOCKS / (self.ended - self.began).max(1e-6);
+        if since < 1.0 {
+            return knocking;
+        }
+        knocking.max(since.min(64.0).exp2() / (4.0 * self.took + 0.05))
     }
 }
 
@@ -69,36 +112,68 @@ pub(super) struct Belief {
     pub(super) pace: f64,
 }
 
-impl Belief {
-    /// `paced` is the ledger's count now. `None` if the fleet has never been refused.
-    pub(super) fn of(rounds: &[Round], paced: f64) -> Option<Self> {
-        let last = rounds.last()?;
-        let (mut admitted, mut seconds, mut latest) = (0.0, 0.0, None);
-        for pair in rounds.windows(2).rev() {
-            admitted += pair[1].admitted - pair[0].admitted;
-            seconds += pair[0].seconds_until(&pair[1]);
-            latest.get_or_insert(admitted);
-            if admitted >= EVIDENCE {
+/// What the server admitted in so many seconds, and the most in one cycle.
+#[derive(Clone, Copy, Default)]
+struct Measure {
+    admitted: f64,
+    seconds: f64,
+    most: f64,
+}
+
+impl Record {
+    /// `admitted` is the ledger's count now. `None` if the fleet has never been refused.
+    pub(super) fn belief(&self, admitted: f64) -> Option<Belief> {
+        let last = self.rounds.last()?;
+        let progress = (self.paced - last.paced).max(0.0);
+        let scouting = last.scouting(admitted - last.admitted);
+        let drought = self.rounds.iter().map(Round::drought).fold(0.0, f64::max);
+        let measure = self.first_window().unwrap_or_else(|| self.between_rounds(drought));
+
+        let (measured, wanted) = if measure.admitted < FEW {
+            let guess = FIRST_GUESS.min(last.scouting(0.0));
+            (guess, guess * (progress / 2.0).min(64.0).exp2())
+        } else {
+            let rate = measure.admitted / measure.seconds;
+            // A refusal costs more where the rate is high, and most where the server stays shut.
+            let price = 1.0 + 16.0 * last.wait.min(1.0) + 4.0 * drought;
+            let cycle = (3.0 * measure.most).clamp(CYCLES.0, CYCLES.1 + rate * price);
+            let dip = (LAG / cycle).clamp(DIP.0, DIP.1);
+            (rate, rate * (1.0 + dip * (5.0 * (progress / cycle).powi(4) - 1.0)))
+        };
+        let pace = wanted.min(measured + progress / GROWTH).min(scouting);
+        Some(Belief { measured, pace: pace.clamp(RATES.0, RATES.1) })
+    }
+
+    /// A server that takes the first run and then stays shut has a window, of that run's size.
+    fn first_window(&self) -> Option<Measure> {
+        let (first, last, run) = (self.rounds.first()?, self.rounds.last()?, self.run?);
+        let round = Round { began: first.began, ..*last };
+        let admitted = round.admitted - run.admitted;
+        let is_window = admitted >= SMALLEST_WINDOW
+            && last.admitted - first.admitted < FEW
+            && round.drought() >= SHORTEST_DROUGHT.max((round.began - run.began) / 4.0);
+        // It opens between the last refusal and the next try.
+        let shortest = round.shut_until() - run.began;
+        let longest = (round.ended + round.wait.max(1.0 / last.scouting(0.0))) - run.began;
+        let seconds = roundest(shortest, longest).unwrap_or(shortest.midpoint(longest));
+        is_window.then_some(Measure { admitted, seconds, most: admitted })
+    }
+
+    /// A window comes back unevenly, so the measure is longer than the longest `drought`.
+    fn between_rounds(&self, drought: f64) -> Measure {
+        let mut measure = Measure::default();
+        for (pair, cycles) in self.rounds.windows(2).rev().zip(1..) {
+            let admitted = pair[1].admitted - pair[0].admitted;
+            measure.admitted += admitted;
+            measure.seconds += pair[0].seconds_until(&pair[1]);
+            measure.most = measure.most.max(admitted);
+            if (measure.admitted >= EVIDENCE || cycles >= ENOUGH_CYCLES)
+                && measure.seconds > drought
+            {
                 break;
             }
         }
-        let progress = (paced - last.paced).max(0.0);
-        let doubling = (progress / 2.0).min(64.0).exp2();
-        let knocking = KNOCKS / (last.ended - last.began).max(1e-6);
-
-        let (measured, wanted) = match latest.filter(|_| admitted >= FEW) {
-            None => (FIRST_GUESS.min(knocking), FIRST_GUESS * doubling),
-            Some(latest) => {
-                let rate = admitted / seconds;
-                // A refusal costs more where the rate is high, and most where it brings a pause.
-                let price = 1.0 + 16.0 * last.wait.min(1.0);
-                let cycle = (3.0 * latest).clamp(CYCLES.0, CYCLES.1 + rate * price);
-                let dip = (LAG / cycle).clamp(DIP.0, DIP.1);
-                (rate, rate * (1.0 + dip * (5.0 * (progress / cycle).powi(4) - 1.0)))
-            }
-        };
-        let pace = wanted.min(measured + progress / GROWTH).min(knocking * doubling * doubling);
-        Some(Self { measured, pace: pace.clamp(RATES.0, RATES.1) })
+        measure
     }
 }
 
@@ -107,11 +182,13 @@ mod tests {
     use super::*;
 
     fn round(at: f64, admitted: f64) -> Round {
-        Round { began: at, ended: at, wait: 0.0, admitted, paced: admitted, idle: 0.0 }
+        Round { began: at, ended: at, wait: 0.0, took: 0.05, admitted, paced: admitted, idle: 0.0 }
     }
 
     fn pace(rounds: &[Round], progress: f64) -> f64 {
-        Belief::of(rounds, rounds.last().unwrap().paced + progress).unwrap().pace
+        let paced = rounds.last().unwrap().paced + progress;
+        let run = Some(Run { began: -1.0, admitted: 0.0 });
+        Record { rounds: rounds.to_vec(), run, paced }.belief(paced).unwrap().pace
     }
 
     #[test]
@@ -129,10 +206,10 @@ mod tests {
     }
 
     #[test]
-    fn a_shut_server_is_tried_ever_less_often_but_never_given_up() {
-        let shut_for = |seconds| [Round { began: 0.0, ..round(seconds, 100.0) }];
-        assert_eq!(pace(&shut_for(20.0), 0.0), 0.1);
+    fn a_shut_server_is_tried_ever_less_often_and_then_paced_as_a_window() {
+        let shut_for = |seconds| [Round { began: 0.0, ..round(seconds, 600.0) }];
+        assert_eq!(pace(&shut_for(50.0), 0.0), KNOCKS / 50.0);
+        assert!((8.0..12.0).contains(&pace(&shut_for(50.0), 10.0)));
         assert_eq!(pace(&shut_for(1e6), 0.0), RATES.0);
-        assert!(pace(&shut_for(20.0), 10.0) > 10.0);
     }
 }

@@ -31,6 +31,8 @@ pub(super) struct Leases {
     held: VecDeque<Lease>,
     /// The requests to ask for. It doubles when a lease is used up, and falls to what was used.
     size: u32,
+    /// Whether a lease has run out wholly unused.
+    pub(super) has_lapsed: bool,
     /// What recent requests were charged.
     usual_tokens: f64,
     refunds: BTreeMap<Stamp, Refund>,
@@ -38,7 +40,13 @@ pub(super) struct Leases {
 
 impl Leases {
     pub(super) fn new() -> Self {
-        Self { held: VecDeque::new(), size: 1, usual_tokens: 0.0, refunds: BTreeMap::new() }
+        Self {
+            held: VecDeque::new(),
+            size: 1,
+            has_lapsed: false,
+            usual_tokens: 0.0,
+            refunds: BTreeMap::new(),
+        }
     }
 
     pub(super) fn usual_tokens(&self) -> f64 {
@@ -87,6 +95,7 @@ impl Leases {
     pub(super) fn expire(&mut self, now: Instant) {
         while let Some(lease) = self.held.front().filter(|lease| lease.ends <= now) {
             self.size = lease.size - lease.requests;
+            self.has_lapsed = self.size == 0;
             self.give_back_oldest();
         }
     }
@@ -109,7 +118,8 @@ impl Leases {
     }
 
     pub(super) fn refund(&mut self, stamp: Stamp) -> &mut Refund {
-        self.refunds.entry(stamp).or_insert(Refund { stamp, ..Refund::default() })
+        let nothing = Refund { stamp, requests: 0, tokens: 0.0, unadmitted: 0, was_paced: false };
+        self.refunds.entry(stamp).or_insert(nothing)
     }
 
     pub(super) fn take_refunds(&mut self) -> Vec<Refund> {

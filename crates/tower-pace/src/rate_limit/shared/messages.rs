@@ -1,8 +1,10 @@
 //! What a limiter and the ledger tell each other. Times are in seconds.
 
+use std::num::NonZeroU64;
+
 use serde::{Deserialize, Serialize};
 
-use super::belief::Round;
+use super::belief::Record;
 
 #[derive(Debug, Serialize)]
 pub(in crate::rate_limit) struct Ask {
@@ -56,11 +58,11 @@ pub(super) struct Want {
 }
 
 /// Names a lease in the ledger.
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(in crate::rate_limit) struct Stamp(u64);
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub(in crate::rate_limit) struct Stamp(NonZeroU64);
 
 /// What goes back to the meters from one lease.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize)]
 pub(super) struct Refund {
     pub(super) stamp: Stamp,
     pub(super) requests: u32,
@@ -88,10 +90,8 @@ pub(in crate::rate_limit) struct Reply {
     pub(super) model: Tally,
     pub(super) account: Tally,
     pub(super) refusals: u64,
-    #[serde(default)]
-    pub(super) rounds: Vec<Round>,
-    /// The fleet's requests that the learned limit has held back.
-    pub(super) paced: f64,
+    #[serde(flatten)]
+    pub(super) record: Record,
     pub(super) reported: Option<f64>,
 }
 

@@ -93,9 +93,16 @@ impl Shared {
         tokens: f64,
         demand: &Demand,
         since: Instant,
+        is_sending: bool,
         now: Instant,
     ) -> Result<(), Held> {
         if self.leases.covers(tokens, now) {
+            return Ok(());
+        }
+        // The layers below may be what holds the head. Until they are ready, it must not take one
+        // lease after another from those who could use them.
+        self.leases.has_lapsed &= !is_sending;
+        if self.leases.has_lapsed {
             return Ok(());
         }
         if let Some(denial) = self.denial.filter(|denial| now < denial.look) {
@@ -210,7 +217,7 @@ impl Shared {
         self.model.observe(reply.model);
         self.account.observe(reply.account);
         let pace = self.belief.map(|belief| belief.pace);
-        self.belief = Belief::of(&reply.rounds, reply.paced).filter(|_| learns);
+        self.belief = reply.record.belief(reply.model.admitted).filter(|_| learns);
         if std::mem::replace(&mut self.refusals, reply.refusals) != reply.refusals && learns {
             self.leases.give_back_all();
         }
@@ -274,8 +281,8 @@ impl Member for Limiter {
         };
         shared.take_in(&reply, self.learner.is_some(), now);
         if let Some(learner) = &mut self.learner {
-            let members = shared.model.members();
-            learner.join(members, shared.model.get().max(1.0 / members), reply.reported);
+            // A replica that has sent little so far must be free to catch up.
+            learner.join(shared.model.get().max(1.0 / shared.model.members()), reply.reported);
         }
     }
 }
