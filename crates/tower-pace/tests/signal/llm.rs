@@ -189,6 +189,18 @@ fn usage_is_found_however_the_body_is_split() {
 }
 
 #[test]
+fn usage_is_found_when_each_chunk_is_whole_events() {
+    for (body, expected) in RESPONSES {
+        for blank_line in ["\n\n", "\r\n\r\n"] {
+            let mut reader = UsageReader::new();
+            let body = body.replace("\n\n", blank_line);
+            body.split_inclusive(blank_line).for_each(|event| reader.feed(event.as_bytes()));
+            assert_eq!(reader.usage(), expected, "{body}");
+        }
+    }
+}
+
+#[test]
 fn mangled_bodies_read_the_same_whole_and_in_pieces() {
     for seed in 0..5000 {
         let rng = &mut fastrand::Rng::with_seed(seed);

@@ -37,6 +37,8 @@ const TURN: u32 = 20;
 const PROMPT: &str =
     r#"{"model":"sim","max_tokens":50,"messages":[{"role":"user","content":"Name a fox."}]}"#;
 
+const JSON: HeaderValue = HeaderValue::from_static("application/json");
+
 type Headers = &'static [(&'static str, &'static str)];
 
 const QUOTA: Headers = &[
@@ -137,15 +139,12 @@ fn post() -> Post {
     *request.method_mut() = http::Method::POST;
     *request.uri_mut() = Uri::from_static("https://127.0.0.1/v1/chat/completions");
     request.headers_mut().extend([
-        (header::AUTHORIZATION, const { HeaderValue::from_static("Bearer sk-0123456789") }),
+        (header::AUTHORIZATION, HeaderValue::from_static("Bearer sk-0123456789")),
         (header::CONTENT_TYPE, JSON),
         (header::ACCEPT, JSON),
     ]);
     request
 }
-
-#[expect(clippy::declare_interior_mutable_const, reason = "a static value is never changed")]
-const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 /// Answers at once, with these headers.
 #[derive(Clone, Copy)]
