@@ -79,8 +79,9 @@ impl Drop for Redis {
     }
 }
 
-/// Replicas that all want more than one declared limit allows, and share their pauses too.
-async fn load(replicas: usize, per_second: u32) -> Result<()> {
+/// Replicas that share one declared limit and their pauses. Each sends `offered` requests a second,
+/// or else as many as it may.
+async fn load(replicas: usize, per_second: u32, offered: Option<u32>) -> Result<()> {
     const WARM_UP: Duration = Duration::from_secs(2);
     const TIME: Duration = Duration::from_secs(5);
 
@@ -95,10 +96,14 @@ async fn load(replicas: usize, per_second: u32) -> Result<()> {
         );
         let service = layers.layer(service_fn(async |_: Request<()>| Response::builder().body(())));
         let mut admitted = 0_u64;
+        let mut ticks = offered.map(|rate| tokio::time::interval(SECOND / rate));
         let flood = async {
             while service.clone().oneshot(Request::new(())).await.is_ok() {
                 admitted += u64::from(Instant::now() >= start);
-                tokio::task::coop::consume_budget().await;
+                match &mut ticks {
+                    Some(ticks) => drop(ticks.tick().await),
+                    None => tokio::task::coop::consume_budget().await,
+                }
             }
         };
         let _ = tokio::time::timeout_at(start + TIME, flood).await;
@@ -111,7 +116,8 @@ async fn load(replicas: usize, per_second: u32) -> Result<()> {
     let after = redis.work()?;
     let (scripts, cpu, time) = (after.0 - before.0, after.1 - before.1, TIME.as_secs_f64());
     println!(
-        "| {replicas} | {per_second} | {:.0} | {:.4} | {:.0} | {:.1}% |",
+        "| {replicas} | {per_second} | {} | {:.0} | {:.4} | {:.0} | {:.1}% |",
+        offered.map_or("more".into(), |rate| rate.to_string()),
         admitted / time,
         scripts / admitted,
         scripts / time,
@@ -174,13 +180,16 @@ async fn main() -> Result<()> {
     match Table::parse() {
         Table::Load => {
             println!(
-                "| Replicas | Limit/s | Admitted/s | Commands per request | Commands/s | Redis's core |"
+                "| Replicas | Limit/s | Each offers/s | Admitted/s | Commands per request | Commands/s | Redis's core |"
             );
-            println!("|---|---|---|---|---|---|");
+            println!("|---|---|---|---|---|---|---|");
             for (replicas, per_second) in
                 [(8, 50), (8, 1000), (8, 1_000_000), (64, 10_000), (256, 10_000)]
             {
-                load(replicas, per_second).await?;
+                load(replicas, per_second, None).await?;
+            }
+            for replicas in [8, 64, 128, 256] {
+                load(replicas, 100_000, Some(40)).await?;
             }
         }
         Table::Learning => {
