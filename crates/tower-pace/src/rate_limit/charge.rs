@@ -5,6 +5,10 @@ use crate::marks::{Cost, Usage};
 /// Old usage fades by this much with each new report.
 const MEMORY: f64 = 0.97;
 
+/// Estimates count as right for this many tokens, so that one short prompt, which is mostly
+/// overhead, cannot set the scale for long ones.
+const PRIOR_TOKENS: f64 = 100.0;
+
 /// How a provider counts a request against a limit on tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -84,7 +88,7 @@ impl Estimator {
 
     /// Real prompt tokens for each estimated one.
     pub(super) fn input_scale(&self) -> f64 {
-        self.input.or(1.0)
+        (self.input.real + PRIOR_TOKENS) / (self.input.expected + PRIOR_TOKENS)
     }
 
     #[inline]

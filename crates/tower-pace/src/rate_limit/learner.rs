@@ -101,7 +101,7 @@ impl Learner {
             Fate::Counted(quotas) => {
                 let is_proof = sent.number >= self.sent_at_refusal && !self.blind.is_windowed();
                 self.ramp.on_answer(sent.emptied_ramp && is_proof);
-                self.blind.on_answer();
+                self.blind.on_answer(quotas, now);
                 self.mirrors.observe(attempt, quotas, estimator, now);
             }
             Fate::Throttled { quotas, wait, crowding } => {

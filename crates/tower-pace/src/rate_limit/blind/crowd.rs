@@ -34,6 +34,7 @@ pub(super) struct Crowd {
     /// Refusals that the target allowed and that did not come.
     missing: f64,
     steps_up: i32,
+    was_unused: bool,
     /// Refusals of requests from before this time have been acted on.
     lowered_at: Option<Instant>,
     /// The requests a second that all clients together may send, if headers show it.
@@ -60,6 +61,13 @@ impl Crowd {
         let step = (FIRST_STEP * 2f64.powi(self.steps_up)).min(1.0);
         *self = Self { steps_up: (self.steps_up + 1).min(4), total: self.total, ..Self::default() };
         rate * (1.0 + step)
+    }
+
+    /// Takes in whether an answer reported the quota as next to unused, and returns the rate from
+    /// now on. Twice in a row means that the others have left.
+    pub(super) fn on_report(&mut self, rate: f64, is_unused: bool) -> f64 {
+        let is_deserted = std::mem::replace(&mut self.was_unused, is_unused) && is_unused;
+        self.total.filter(|_| is_deserted).map_or(rate, |total| total.min(2.0 * rate).max(rate))
     }
 
     /// Counts the refusal of a request sent at `sent`, and returns the rate from now on.

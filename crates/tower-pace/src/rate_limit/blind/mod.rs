@@ -23,7 +23,7 @@ use self::{
 use super::{Learned, Source, log::Log, news::News};
 use crate::{
     ramp::RoundTrip,
-    signal::Resource,
+    signal::{Quota, Quotas, Resource},
     time::{after, seconds},
 };
 
@@ -183,7 +183,16 @@ impl Blind {
     }
 
     #[inline]
-    pub(super) fn on_answer(&mut self) {
+    pub(super) fn on_answer(&mut self, quotas: &Quotas, now: Instant) {
+        if let Mode::Paced(pace) = &mut self.mode {
+            let is_unused = |quota: &Quota| {
+                quota
+                    .remaining
+                    .zip(quota.limit)
+                    .is_some_and(|(left, limit)| left >= limit - limit.div_ceil(6))
+            };
+            pace.on_report(!quotas.is_empty() && quotas.iter().all(is_unused), now);
+        }
         self.freed_slots = self.freed_slots.map(|freed| freed.saturating_add(1));
     }
 

@@ -185,6 +185,14 @@ impl Pace {
         Self { crowd: Some(Crowd::sharing(total)), ..Self::searching(rate, now) }
     }
 
+    pub(super) fn on_report(&mut self, is_unused: bool, now: Instant) {
+        let Some(crowd) = &mut self.crowd else { return };
+        let rate = crowd.on_report(self.belief.rate, is_unused);
+        if rate > std::mem::replace(&mut self.belief.rate, rate) {
+            self.bucket.resize(capacity(0.0, rate), rate, now);
+        }
+    }
+
     pub(super) fn is_sharing(&self) -> bool {
         self.crowd.is_some_and(|crowd| crowd.total.is_some())
     }

@@ -32,6 +32,9 @@ const SHARED_RESERVE: f64 = 10.0;
 /// The part of a surplus or a shortfall that is left for the next report, when others share it.
 const DAMPING: f64 = 0.6;
 
+/// A bucket that holds this many requests has room for any reserve that a crowd needs.
+const DEEP: f64 = 150.0;
+
 /// What refusals have added to the reserve fades by this much with each report.
 const CAUTION_MEMORY: f64 = 0.995;
 
@@ -184,7 +187,7 @@ impl Mirror {
         match &mut self.counter {
             Counter::Steady(steady) => {
                 // A reserve that nobody is waiting for would only be left over at the end.
-                let reserve = backlog.clamp(reserve * 0.5, reserve);
+                let reserve = backlog.clamp(reserve * 0.3, reserve);
                 steady.bucket.next(amount + rounding + reserve, now)
             }
             Counter::Stepped(stepped) => stepped.next(amount + rounding, now),
@@ -225,7 +228,7 @@ impl Mirror {
     /// Starts again from `report`, which came with a request of `cost`. `later` was sent after it.
     pub(super) fn observe(
         &mut self,
-        report: Report,
+        mut report: Report,
         cost: Option<Cost>,
         later: &VecDeque<Sent>,
         estimator: &Estimator,
@@ -233,10 +236,11 @@ impl Mirror {
     ) {
         self.silent_answers = 0;
         let is_first = self.doubts.is_none();
-        if let Counter::Steady(steady) = &mut self.counter
-            && !steady.believes(&report, now)
-        {
-            return;
+        if let Counter::Steady(steady) = &mut self.counter {
+            if !steady.believes(&report, now) {
+                return;
+            }
+            report.remaining = steady.level(&report);
         }
         let expected = self.drain.pick(self.covered) * self.drain.factor();
         let (drained, noise) = match &self.counter {
@@ -322,7 +326,12 @@ impl Mirror {
         // Others react to the same report, and as late as we do. Together we would overreact.
         let surplus = report.remaining - self.reserve(self.amount(cost, estimator));
         let sharing = if self.is_blind(cost) { 0.0 } else { self.drain.sharing() };
-        let held_back = surplus * sharing * DAMPING;
+        // A provider that charges less than the cap may first take all of it, and refund later.
+        let is_refunded = self.drain.factor() < 1.0 || self.charging() == Charging::Used;
+        let at_worst = self.spent(cost, estimator).into_iter().fold(last, f64::max);
+        let at_risk =
+            if is_refunded && surplus > 0.0 { 1.0 - last / at_worst.max(1.0) } else { 0.0 };
+        let held_back = surplus * at_risk.max(sharing * DAMPING);
         let later = later.iter().filter(|sent| !sent.is_void);
         let later: smallvec::SmallVec<[_; 32]> =
             later.map(|sent| (sent.at, self.weight(sent.cost, estimator))).collect();
@@ -345,7 +354,7 @@ impl Mirror {
     }
 
     /// If this limit, reported as `quota`, is why a request of `cost` was refused: how many
-    /// requests it allows in a second.
+    /// requests it allows in a second. That is infinite where a reserve can absorb others' bursts.
     pub(super) fn explain(
         &mut self,
         cost: Option<Cost>,
@@ -361,7 +370,10 @@ impl Mirror {
         };
         quota.remaining.filter(|remaining| (*remaining as f64) < needed)?;
         self.caution = (self.caution + amount * 0.5).min(self.latest.limit / 2.0);
-        Some(self.rate() / self.drain.per_request().unwrap_or(amount).max(1.0))
+        let per_request = self.drain.per_request().unwrap_or(amount).max(1.0);
+        let is_deep =
+            matches!(self.counter, Counter::Steady(_)) && self.latest.limit > DEEP * per_request;
+        Some(if is_deep { f64::INFINITY } else { self.rate() / per_request })
     }
 
     fn rate(&self) -> f64 {

@@ -16,6 +16,9 @@ const MEMORY_REQUESTS: f64 = 12.0;
 /// The requests that a client with one in flight takes beyond its share, with each report.
 const EVENING: f64 = 0.3;
 
+/// The long run is this many times that memory.
+const LONG_RUN: f64 = 12.0;
+
 /// The fit of each way of charging fades by this much with each report.
 const FIT_MEMORY: f64 = 0.98;
 
@@ -33,6 +36,8 @@ pub(super) struct Drain {
     recent: Span,
     /// For each way of charging, the sums of `drained * ours` and of `ours * ours`.
     fit: [(f64, f64); Charging::ALL.len()],
+    /// The drain and our spending over many times as long.
+    long_run: (f64, Spent),
     best: usize,
     requests: f64,
     factor: f64,
@@ -44,6 +49,7 @@ impl Drain {
         Self {
             recent: Span { drained: 0.0, ours: Spent::default(), requests: 0.0, seconds: 0.0 },
             fit: Default::default(),
+            long_run: Default::default(),
             best: Charging::ALL.iter().position(|each| *each == charging).unwrap_or(0),
             requests: 0.0,
             factor: 1.0,
@@ -111,6 +117,9 @@ impl Drain {
             *sum = *sum * keep + ours;
             *fit = (fit.0 * FIT_MEMORY + span.drained * ours, fit.1 * FIT_MEMORY + ours * ours);
         }
+        let keep = keep.powf(1.0 / LONG_RUN);
+        self.long_run.0 = self.long_run.0 * keep + span.drained;
+        self.long_run.1.iter_mut().zip(span.ours).for_each(|(sum, ours)| *sum = *sum * keep + ours);
         self.choose_charging();
 
         let (ours, drained) = (self.pick(self.recent.ours), self.recent.drained);
@@ -119,6 +128,8 @@ impl Drain {
             // To spend more than our estimates allow is a risk, so that takes more evidence.
             let least =
                 (in_flight + MEMORY_REQUESTS) / (in_flight + MEMORY_REQUESTS + self.requests);
+            // A refund comes long after its request, so a short look can mistake it for a discount.
+            let least = least.max((self.long_run.0 / self.pick(self.long_run.1)).min(1.0));
             self.factor = (nearest_to_ours / ours).max(least).clamp(*range.start(), *range.end());
             let discount = EVENING / (EVENING + (in_flight + 1.0).sqrt());
             self.even_factor = self.factor - (self.factor - 1.0).max(0.0) * discount;

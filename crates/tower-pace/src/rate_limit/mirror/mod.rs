@@ -263,7 +263,11 @@ impl Mirrors {
             self.misses += 0.1;
         }
         self.misses /= MISS_MEMORY;
-        if self.misses < MAX_MISSES { Blame::Mirrored } else { Blame::Contested { total } }
+        if self.misses < MAX_MISSES || total.is_infinite() {
+            Blame::Mirrored
+        } else {
+            Blame::Contested { total }
+        }
     }
 
     /// The cost and the limit, if a request was refused by a limit that was full and is too small.

@@ -58,10 +58,22 @@ impl Steady {
         let (low, high) = self.period;
         let mut usual = report.window.into_iter().chain([USUAL_PERIOD]);
         // The longest period is the safe one, unless the reports leave it wide open.
-        let longest = high.min(2.0 * low.max(0.5));
-        let period = usual.find(|period| (low..=high).contains(period)).or(roundest(low, longest));
+        let longest = high.min(2.05 * low.max(0.5));
+        let shortest = if report.is_empty() { low.max(longest * 0.95) } else { low };
+        let period =
+            usual.find(|period| (low..=high).contains(period)).or(roundest(shortest, longest));
         self.rate = report.limit / period.unwrap_or(longest).max(1e-3);
         true
+    }
+
+    /// The level that a report shows. Only its reset shows how far an empty bucket is in debt.
+    pub(super) fn level(&self, report: &Report) -> f64 {
+        let reset = report.reset.filter(|_| report.is_empty());
+        // By the longest period that it could have, since a debt that is not there would idle us.
+        let by_reset = reset.map(|reset| {
+            report.limit * (1.0 - (reset.earliest - report.sent).as_secs_f64() / self.period.1)
+        });
+        by_reset.map_or(report.remaining, |level| level.min(report.remaining))
     }
 
     /// The quota that went between two reports. We expected `expected` to, and the request of the

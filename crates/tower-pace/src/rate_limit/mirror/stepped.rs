@@ -28,9 +28,8 @@ pub(super) struct Stepped {
     ours: Log,
     /// Refusals soon after a reset, which show that a reset brings back only some of the quota.
     false_dawns: u32,
-    /// The quota that came back before anything that we sent could have expired, and the requests
-    /// over which it did.
-    trickle: (f64, f64),
+    /// The quota that came back before anything that we sent could have expired.
+    trickle: f64,
     first_sent: Instant,
     /// The most seconds that any report has had to go, and until when a refusal says nothing new.
     longest_reset: f64,
@@ -47,7 +46,7 @@ impl Stepped {
             reset: None,
             ours: Log::new(seconds(1.0 + JITTER)),
             false_dawns: 0,
-            trickle: (0.0, 0.0),
+            trickle: 0.0,
             first_sent: report.sent,
             longest_reset: 0.0,
             lengthened: None,
@@ -65,12 +64,10 @@ impl Stepped {
         let is_early =
             before.reset.is_some_and(|reset| after.sent < reset.earliest.min(first_expiry));
         if is_early {
-            let returned = admitted - (before.remaining - after.remaining);
-            self.trickle = (self.trickle.0 + returned, self.trickle.1 + admitted);
+            self.trickle += admitted - (before.remaining - after.remaining);
         }
         // Requests that overtake each other make the count look as if a few had come back.
-        let send_rate = self.trickle.1 / (after.sent - self.first_sent).as_secs_f64().max(JITTER);
-        is_early && self.trickle.0 > 3.0 + send_rate * 2.0 * JITTER
+        is_early && self.trickle > 3.0 + 2.0 * self.sent_around(after)
     }
 
     /// The quota that went between two reports, of which `ours` was ours, if they are of one window.

@@ -1,0 +1,107 @@
+//! Limits that show only in refusals.
+
+use futures_util::future::join_all;
+use http::{Request, Response, StatusCode};
+use tokio::time::Instant;
+use tower::{Layer, ServiceExt, service_fn};
+use tower_pace::{Client, ConcurrencyLimitLayer, RateLimitLayer, rate_limit::Source};
+use tower_pace_sim::{Chat, RetryAfter};
+
+use crate::trial::{Trial, per, provider, secs};
+
+#[test]
+fn no_limit_costs_next_to_nothing() {
+    Trial::new(provider(), 6000).expect_of_both(0.0, 1.04);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_requests_are_not_delayed_at_all() {
+    let provider = provider().log_arrivals().network_delay(secs(0.0), 0.0).build();
+    let client = Client::builder().build_over(provider.clone()).unwrap();
+    join_all((0..4).map(|id| client.send(Chat::new(id).request()))).await;
+    let times: Vec<_> = provider.arrivals().iter().map(|arrival| arrival.time).collect();
+    assert_eq!(times, [secs(0.0); 4]);
+}
+
+#[test]
+fn a_bucket_is_measured_at_any_scale() {
+    Trial::new(provider().limit(per(20, 0.5)), 1500).expect_of_both(3.0, 1.03);
+    Trial::new(provider().limit(per(6, 60.0)), 1200).expect(6.0, 1.03);
+    let fast = provider().latency(secs(0.02)).limit(per(400, 0.2));
+    Trial::new(fast, 12_000).expect(5.0, 1.08);
+}
+
+#[test]
+fn a_limit_is_followed_both_ways() {
+    let limit = per(40, 1.0).changing_at(secs(10.0), 15).changing_at(secs(25.0), 90);
+    Trial::new(provider().limit(limit), 2500).expect_of_both(4.0, 1.1);
+}
+
+#[test]
+fn a_window_is_used_in_bursts_with_or_without_a_hint() {
+    for hint in [RetryAfter::None, RetryAfter::Seconds, RetryAfter::Millis] {
+        for limit in [per(150, 10.0).fixed_window(), per(150, 10.0).sliding_window()] {
+            Trial::new(provider().retry_after(hint).limit(limit), 900).expect(3.5, 1.08);
+        }
+    }
+}
+
+#[test]
+fn slots_are_counted_whether_the_server_says_429_or_503() {
+    for status in [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE] {
+        for slots in [1, 6, 50] {
+            let provider = provider().slots(slots).full_status(status);
+            Trial::new(provider, 200 + 25 * slots as u64).expect_of_both(7.0, 1.08);
+        }
+    }
+}
+
+#[test]
+fn latency_that_follows_the_output_is_not_taken_for_overload() {
+    Trial::new(provider().latency(secs(5.0)).latency_spread(0.98).slots(30), 900).expect(4.0, 1.05);
+}
+
+#[test]
+fn clients_that_cannot_see_each_other_still_share() {
+    let trial = Trial::new(provider().limit(per(600, 10.0)), 4500);
+    Trial { clients: 3, ..trial }.expect(7.0, 1.15);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_concurrency_layer_alone_finds_the_slots() {
+    let provider = provider().slots(12).build();
+    let limit = ConcurrencyLimitLayer::adaptive();
+    let service = limit.layer(provider.clone());
+    join_all((0..600).map(|id| service.clone().oneshot(Chat::new(id).request()))).await;
+
+    assert!(matches!(limit.limit(), Some(12..=13)), "{:?}", limit.limit());
+    assert!(provider.stats().refused < 25);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_rate_limiter_alone_measures_the_rate() {
+    let limit = RateLimitLayer::adaptive().seed(1);
+    let service = limit.layer(provider().limit(per(30, 1.0)).build());
+    join_all((0..600).map(|id| service.clone().oneshot(Chat::new(id).request()))).await;
+
+    let [learned] = limit.handle().learned()[..] else { panic!("there is one limit") };
+    assert_eq!(learned.source, Source::Refusals);
+    assert!((learned.per_second - 30.0).abs() < 1.0, "{learned:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_refuses_everything_holds_nobody_for_ever() {
+    let shut = service_fn(|_: Request<_>| async {
+        Response::builder().status(429).header("retry-after", "30").body(String::new())
+    });
+    let client = Client::builder().build_over(shut).unwrap();
+    let start = Instant::now();
+    let outcomes = join_all((0..300).map(|id| client.send(Chat::new(id).request()))).await;
+
+    assert!(start.elapsed() < secs(900.0), "{:?}", start.elapsed());
+    for outcome in outcomes {
+        assert!(
+            outcome.map_or_else(|error| error.rejected().is_some(), |last| last.status() == 429)
+        );
+    }
+}
