@@ -116,10 +116,18 @@ impl Shared {
             self.need = Some((tokens, since));
         }
         self.link.await_reply(now).map_err(Held::Ledger)?;
+        let alone = self.alone.take().unwrap_or_else(|| self.go_alone(now));
+        let wait = self.alone.insert(alone).next(tokens, now);
+        wait.map_or(Ok(()), |(at, limit)| Err(Held::Limit(limit.wait(), at)))
+    }
+
+    fn go_alone(&self, now: Instant) -> Alone {
+        let declared = self.asked.0.iter().filter(|limit| !limit.is_learned).cloned();
+        // The slow pace at which a shut server is tried must not last for the whole outage.
+        let learned = self.belief.map(|belief| limits::learned(belief.pace.max(belief.measured)));
         let share =
             |limit: &Limit| if limit.is_learned { &self.model } else { &self.account }.get();
-        let alone = self.alone.get_or_insert_with(|| Alone::new(self.asked.0.clone(), share, now));
-        alone.next(tokens, now).map_or(Ok(()), |(at, limit)| Err(Held::Limit(limit.wait(), at)))
+        Alone::new(declared.chain(learned).collect(), share, now)
     }
 
     /// Spends what the last [`check`](Self::check) allowed. There is no stamp without a lease.
