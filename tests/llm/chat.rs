@@ -94,8 +94,8 @@ async fn an_api_error_says_what_the_provider_did() {
         (500, JSON, "", "500: Internal Server Error [5 attempts"),
         (308, JSON, "", "308: Permanent Redirect [1 attempt"),
         (200, JSON, INSIDE, "an error inside 200 (502): Broken. [5 attempts"),
-        (200, JSON, BESIDE, "an error inside 200: Broken. [1 attempt"),
-        (200, JSON, CHOICE, "an error inside 200: Broken. [1 attempt"),
+        (200, JSON, BESIDE, "an error inside 200: Broken. [5 attempts"),
+        (200, JSON, CHOICE, "an error inside 200: Broken. [5 attempts"),
     ] {
         let error = api(error_for(status, kind, body).await);
         assert_eq!(error.to_string(), format!("the API answered {shown}, request id req_7]"));

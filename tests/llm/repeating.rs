@@ -1,6 +1,9 @@
 //! Which LLM calls are sent again when nobody knows whether they were processed.
 
-use tower_pace::Client;
+use tower_pace::{
+    Client,
+    signal::{Signal, Verdict},
+};
 
 use crate::support::*;
 
@@ -24,5 +27,50 @@ async fn a_call_with_side_effects_is_not_repeated() {
         let (client, seen) = scripted(Client::builder(), |earlier| status([500, 200][earlier]));
         client.send(post(url, body)).await.unwrap();
         assert_eq!(seen.lock().unwrap().len(), attempts, "{url} {body}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_generation_that_ends_in_an_error_fails_over() {
+    const JSON: &str = "application/json";
+    const CHOICE: &str = r#"{"id":"x","choices":[{"finish_reason":"error","error":{"code":502}}]}"#;
+    let long = CHOICE.replace('x', &"x".repeat(300_000));
+    for (kind, answer, route) in [
+        (JSON, CHOICE, 1),
+        (JSON, &long, 1),
+        (JSON, r#"{"id":"x","choices":[{"finish_reason":"stop"},{"finish_reason":"error"}]}"#, 1),
+        (JSON, r#"{"id":"x", "error" : {"message":"Broken."}}"#, 1),
+        ("text/event-stream", &format!("data: {CHOICE}\n\n"), 1),
+        (JSON, r#"{"id":"x","error":{"type":"invalid_request_error"}}"#, 0),
+        (JSON, r#"{"id":"x","error": null,"choices":[{"text":"error"}]}"#, 0),
+    ] {
+        let body = answer.to_owned();
+        let (client, _) = scripted(ordered(2), move |earlier| match earlier {
+            0 => reply(200, kind, body.clone()),
+            _ => status(200),
+        });
+        let response = client.send(post("/v1/chat/completions", "{}")).await.unwrap();
+        assert_eq!(served_by(&response), route, "{answer:.100}");
+        let is_success = Signal::of_response(&response).verdict == Verdict::Success;
+        assert_eq!(is_success, !answer.contains("invalid_request_error"), "{answer:.100}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_job_is_a_success_to_look_up_and_is_not_repeated_if_it_had_effects() {
+    const FAILED: &str = r#"{"id":"x","status":"failed","error":{"code":"rate_limit_exceeded"}}"#;
+    for (method, path, verdict) in [
+        ("GET", "responses/x", Verdict::Success),
+        ("POST", "responses/x/cancel", Verdict::Success),
+        ("POST", "responses", Verdict::Throttled),
+    ] {
+        let (client, seen) =
+            scripted(Client::builder(), |_| reply(200, "application/json", FAILED));
+        let body = r#"{"input":"x","tools":[{"type":"mcp"}]}"#;
+        let mut request = post(&format!("http://a.test/v1/{path}"), body);
+        *request.method_mut() = method.parse().unwrap();
+        let response = client.send(request).await.unwrap();
+        assert_eq!(Signal::of_response(&response).verdict, verdict, "{path}");
+        assert_eq!(seen.lock().unwrap().len(), 1, "{path}");
     }
 }

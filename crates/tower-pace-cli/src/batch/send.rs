@@ -113,7 +113,9 @@ fn request_id(headers: &HeaderMap) -> String {
 }
 
 fn describe(reply: &Reply) -> Failure {
-    let ErrorBody { code, kind, message, .. } = ErrorBody::parse(&reply.body).unwrap_or_default();
+    let generated = reply.status.is_success().then(|| ErrorBody::of_generation(&reply.body));
+    let error = generated.flatten().or_else(|| ErrorBody::parse(&reply.body));
+    let ErrorBody { code, kind, message, .. } = error.unwrap_or_default();
     let start = String::from_utf8_lossy(&reply.body[..reply.body.len().min(QUOTED_BYTES)]);
     let (our_code, what) = if reply.status.is_success() && !reply.is_json {
         ("invalid_response".into(), "the answer is not JSON".into())

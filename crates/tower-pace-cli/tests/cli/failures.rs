@@ -111,3 +111,18 @@ async fn the_deadline_ends_endless_throttling_and_endless_silence() {
     let record = &folder.records("out.errors.jsonl")[0];
     assert_eq!((&record["error"]["code"], &record["response"]), (&json!("timeout"), &json!(null)));
 }
+
+#[tokio::test]
+async fn a_generation_that_ends_in_an_error_is_no_answer() {
+    const ERROR: &str = r#""error":{"code":"content_filter","message":"No."}"#;
+    for failed in [format!(r#""choices":[{{"finish_reason":"error",{ERROR}}}]"#), ERROR.into()] {
+        let server = Scripted::new(move |_| reply(200, format!(r#"{{"id":"x",{failed}}}"#))).await;
+        let folder = Folder::new(&server.url, lines(1));
+        for runs in 1..=2 {
+            folder.run(&[]).await.exits(1).says("0 succeeded, 1 failed");
+            assert_eq!(server.count(), runs);
+        }
+        let error = &folder.records("out.errors.jsonl")[0]["error"];
+        assert_eq!(*error, json!({"code": "content_filter", "message": "No."}));
+    }
+}

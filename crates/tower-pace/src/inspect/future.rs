@@ -14,14 +14,14 @@ use http_body::Body;
 use pin_project_lite::pin_project;
 
 use super::{
-    InspectLayer,
+    Asked, InspectLayer,
     watch::{Goal, Watch},
 };
 use crate::{
     BoxError,
     body::{Peek, Peeked},
     signal::{
-        self, Classified, ErrorBody, Reading, Signal, Verdict,
+        self, Classified, Delivery, ErrorBody, Reading, Signal, Verdict,
         payload::{Events, Format},
     },
 };
@@ -36,13 +36,13 @@ pin_project! {
         call: F,
         reading: Option<(Parts, Peek<R, Watch>)>,
         settings: Arc<InspectLayer>,
-        is_costed: bool,
+        asked: Asked,
     }
 }
 
 impl<F, R> ResponseFuture<F, R> {
-    pub(super) const fn new(call: F, settings: Arc<InspectLayer>, is_costed: bool) -> Self {
-        Self { call, reading: None, settings, is_costed }
+    pub(super) const fn new(call: F, settings: Arc<InspectLayer>, asked: Asked) -> Self {
+        Self { call, reading: None, settings, asked }
     }
 }
 
@@ -56,16 +56,15 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let (settings, is_costed) = (&**this.settings, *this.is_costed);
+        let (settings, asked) = (&**this.settings, *this.asked);
         let (head, mut peek) = match this.reading.take() {
             Some(reading) => reading,
             None => {
                 let response =
                     ready!(this.call.poll(cx)).map_err(|e| settings.judge_error(e.into()))?;
                 let (head, body) = response.into_parts();
-                let Some((goal, max_bytes, timeout)) = settings.plan(&head, &body, is_costed)
-                else {
-                    return Poll::Ready(Ok(settings.judge(head, Peeked::whole(body), is_costed)));
+                let Some((goal, max_bytes, timeout)) = settings.plan(&head, &body, asked) else {
+                    return Poll::Ready(Ok(settings.judge(head, Peeked::whole(body), asked)));
                 };
                 (head, Peek::until(body, max_bytes, timeout, goal.into()))
             }
@@ -74,7 +73,7 @@ where
             *this.reading = Some((head, peek));
             return Poll::Pending;
         };
-        Poll::Ready(Ok(settings.judge(head, body, is_costed)))
+        Poll::Ready(Ok(settings.judge(head, body, asked)))
     }
 }
 
@@ -90,7 +89,7 @@ impl InspectLayer {
         &self,
         head: &Parts,
         body: &impl Body,
-        is_costed: bool,
+        asked: Asked,
     ) -> Option<(Goal, usize, Option<Duration>)> {
         if body.is_end_stream() {
             return None;
@@ -108,10 +107,10 @@ impl InspectLayer {
             }
             _ if head.status != StatusCode::OK => return None,
             (Format::Json, _) if size.lower() > self.max_bytes as u64 => return None,
-            (Format::Json, _) => Goal::Opening { collect: false },
+            (Format::Json, _) => Goal::Opening { collect: asked.is_generation },
             (Format::EventStream, _) => Goal::FirstEvent(Events::new(self.max_bytes)),
         };
-        let usual = if is_costed { COSTED_SUCCESS_TIMEOUT } else { SUCCESS_TIMEOUT };
+        let usual = if asked.is_costed { COSTED_SUCCESS_TIMEOUT } else { SUCCESS_TIMEOUT };
         Some((goal, self.max_bytes, self.success_timeout.or(Some(usual))))
     }
 
@@ -119,14 +118,14 @@ impl InspectLayer {
         &self,
         mut head: Parts,
         body: Peeked<R>,
-        is_costed: bool,
+        asked: Asked,
     ) -> Response<Peeked<R>> {
         if let Some(read_quota) = &self.read_quota {
             head.extensions.insert(read_quota(&head.headers));
         }
         // A signal from further down is someone's deliberate choice.
         if head.extensions.get::<Signal>().is_none() {
-            refine(&mut head, &body, is_costed);
+            refine(&mut head, &body, asked);
         }
         if let Some(classify) = &self.classify {
             let response = Response::from_parts(head, ());
@@ -149,20 +148,25 @@ impl InspectLayer {
 }
 
 /// Records what the body adds to the status and headers. A plain success gets no extension.
-fn refine<R: Body>(head: &mut Parts, body: &Peeked<R>, is_costed: bool) {
+fn refine<R: Body>(head: &mut Parts, body: &Peeked<R>, asked: Asked) {
     let read = Some(body.prefix()).filter(|prefix| !prefix.is_empty());
-    if let Some(error) =
-        read.and_then(|read| ErrorBody::of_response(head.status, &head.headers, read))
-    {
+    let refusal = read.and_then(|read| ErrorBody::of_response(head.status, &head.headers, read));
+    let has_begun = refusal.is_none();
+    let generated = read.filter(|_| asked.is_generation && head.status == StatusCode::OK);
+    if let Some(error) = refusal.or_else(|| ErrorBody::of_generation(generated?)) {
         let has_quotas = error.has_quotas();
         let quotas = head.extensions.get().cloned();
-        let reading = Reading::with(head.status, &head.headers, Some(error), None, quotas);
+        let mut reading = Reading::with(head.status, &head.headers, Some(error), None, quotas);
+        if has_begun {
+            // Even if a rate limit ended it, its tools may have run.
+            reading.signal.delivery = Delivery::Unknown;
+        }
         head.extensions.insert(reading.signal);
         if has_quotas {
             head.extensions.insert(reading.quotas);
         }
     } else if head.status.is_success()
-        && (body.error().is_some() || (is_costed && is_empty_stream(head, body)))
+        && (body.error().is_some() || (asked.is_costed && is_empty_stream(head, body)))
     {
         // The caller has seen none of it, so it can still be tried again.
         head.extensions.insert(Signal::new(Verdict::Transient));

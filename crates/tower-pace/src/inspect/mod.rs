@@ -28,11 +28,25 @@ type Classify = dyn Fn(&Parts, &[u8], Signal) -> Signal + Send + Sync;
 type ClassifyError = dyn Fn(&(dyn Error + 'static), Signal) -> Signal + Send + Sync;
 type ReadQuota = dyn Fn(&HeaderMap) -> Quotas + Send + Sync;
 
+/// Request extension: the answer is generated for this call, so an error in it is the call's own.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "llm"), allow(dead_code))]
+pub(crate) struct Generation;
+
+/// What the request says about how to read its answer.
+#[derive(Clone, Copy)]
+struct Asked {
+    is_costed: bool,
+    is_generation: bool,
+}
+
 /// Reads what only the body can tell: a 429 that means "out of credit", or an error inside a 200.
 ///
 /// It reads the body of a failure, the first bytes of a 200's JSON, or the first event of a 200's
 /// stream, within a size and a time. Its finding goes into the response as a [`Signal`], which the
 /// layers above obey, and the body is handed on whole. gRPC and other bodies are not touched.
+///
+/// Below a `DescribeLayer`, it reads all the JSON of a generation, which may end in an error.
 ///
 /// Place it below the layers that act on the verdict, and above decompression. It keeps no state,
 /// is ready when the inner service is, and may be dropped at any point.
@@ -188,7 +202,10 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let is_costed = request.extensions().get::<Cost>().is_some();
-        ResponseFuture::new(self.inner.call(request), Arc::clone(&self.settings), is_costed)
+        let asked = Asked {
+            is_costed: request.extensions().get::<Cost>().is_some(),
+            is_generation: request.extensions().get::<Generation>().is_some(),
+        };
+        ResponseFuture::new(self.inner.call(request), Arc::clone(&self.settings), asked)
     }
 }

@@ -14,11 +14,13 @@ use tower::{Layer, Service};
 use super::{
     Estimate, UsageReader,
     effects::{SideEffects, has_side_effects},
+    endpoint::generates,
     estimate, model_in_path,
 };
 use crate::{
     BoxError,
     body::Replay,
+    inspect::Generation,
     marks::{Cost, Model, Settlement},
     signal::payload::Format,
 };
@@ -42,8 +44,9 @@ const UNCHARGED: [&str; 8] = [
 /// the body ends or is dropped. No chunk is held back.
 ///
 /// Place it above the rate limiter. Above retry too, it reads each body only once, and keeps
-/// [`is_generation`](super::is_generation) from repeating a call that has side effects. It keeps
-/// no state, and is ready when the inner service is.
+/// [`is_generation`](super::is_generation) from repeating a call that has side effects. It tells
+/// an [`InspectLayer`](crate::InspectLayer) below it which answers are generations. It keeps no
+/// state, and is ready when the inner service is.
 ///
 /// ```
 /// use bytes::Bytes;
@@ -108,6 +111,9 @@ where
             if let Some(model) = model {
                 marks.get_or_insert(model);
             }
+        }
+        if generates(request.method(), request.uri(), request.headers()) {
+            request.extensions_mut().insert(Generation);
         }
         if has_side_effects(request.uri().path(), || request.body().as_bytes()) {
             request.extensions_mut().insert(SideEffects);

@@ -1,6 +1,6 @@
 //! What a request's path says about it.
 
-use http::{Method, request::Parts};
+use http::{HeaderMap, Method, Uri, request::Parts};
 
 use super::effects::SideEffects;
 
@@ -28,10 +28,16 @@ const BEDROCK_ACTIONS: [&str; 4] =
 /// assert!(!is_generation(&post("https://api.openai.com/v1/batches")));
 /// ```
 pub fn is_generation(request: &Parts) -> bool {
-    if request.method != Method::POST || request.extensions.get::<SideEffects>().is_some() {
+    request.extensions.get::<SideEffects>().is_none()
+        && generates(&request.method, &request.uri, &request.headers)
+}
+
+/// Whether a call generates, whatever else it does.
+pub(super) fn generates(method: &Method, uri: &Uri, headers: &HeaderMap) -> bool {
+    if method != Method::POST {
         return false;
     }
-    let path = request.uri.path().trim_end_matches('/');
+    let path = uri.path().trim_end_matches('/');
     let mut segments = path.rsplit('/');
     let [last, parent, grandparent] = [(); 3].map(|()| segments.next().unwrap_or_default());
     match last {
@@ -41,8 +47,8 @@ pub fn is_generation(request: &Parts) -> bool {
         }
         "messages" => {
             is_api_root(parent, grandparent)
-                && (request.headers.contains_key("anthropic-version")
-                    || request.uri.host().is_some_and(|host| host.contains("anthropic"))
+                && (headers.contains_key("anthropic-version")
+                    || uri.host().is_some_and(|host| host.contains("anthropic"))
                     || path.contains("/anthropic/"))
         }
         _ if grandparent == "model" => BEDROCK_ACTIONS.contains(&last),

@@ -19,6 +19,7 @@
 mod codes;
 mod dialect;
 mod error_body;
+mod generation;
 mod grpc;
 mod ietf;
 pub(crate) mod outline;

@@ -87,23 +87,28 @@ impl Format {
 impl ErrorBody {
     /// Reads a server-sent event, given its name and data. `None` unless it reports an error.
     pub fn of_event(name: &str, data: &[u8]) -> Option<Self> {
-        let mut error = if name == "error" {
+        let error = if name == "error" {
             Self::parse(data).unwrap_or_else(|| Self {
                 message: Some(String::from_utf8_lossy(data).into_owned()),
                 ..Self::default()
             })
         } else {
             memchr::memmem::find(data, b"\"error")?;
-            // OpenRouter puts the error in an otherwise ordinary chunk.
-            let failed_chunk =
-                |root: &Value| root["choices"].is_array() && root["error"].is_object();
-            Self::of_json(&json(data).filter(|root| is_envelope(root) || failed_chunk(root))?)?
+            match json(data)? {
+                // OpenRouter puts the error in an otherwise ordinary chunk.
+                root if root["choices"].is_array() => Self::of_generation(data)?,
+                root => Self::of_json(&Some(root).filter(is_envelope)?)?,
+            }
         };
-        // The server had accepted the request, so an unexplained failure is taken to be its own.
-        if error.status.is_none() {
-            error.meaning.get_or_insert(Meaning::ServerFault);
+        Some(error.after_acceptance())
+    }
+
+    /// The server had accepted the request, so an unexplained failure is taken to be its own.
+    pub(super) fn after_acceptance(mut self) -> Self {
+        if self.status.is_none() {
+            self.meaning.get_or_insert(Meaning::ServerFault);
         }
-        Some(error)
+        self
     }
 }
 

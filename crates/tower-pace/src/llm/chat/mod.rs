@@ -24,6 +24,7 @@ pub use self::{
     stream::ChatStream,
     types::{ChatRequest, Choice, Chunk, ChunkChoice, Completion, Content, Message, TokenUsage},
 };
+use super::endpoint::generates;
 use crate::{Body, BoxError, route::BaseUrl};
 
 const COMPLETIONS: &str = "/v1/chat/completions";
@@ -67,7 +68,6 @@ where
     pub async fn complete(&self, request: &ChatRequest) -> Result<Completion, Error> {
         let (reply, body) = self.send(COMPLETIONS, &request.to_json(false)).await?;
         let completion: Completion = reply.json(body).await?;
-        reply.check(completion.choices.iter().map(|it| (&it.finish_reason, &it.extra)))?;
         Ok(Completion { receipt: reply.receipt, ..completion })
     }
 
@@ -94,9 +94,11 @@ where
         json: &(impl Serialize + ?Sized),
     ) -> Result<(Reply, Body), Error> {
         let request = self.request(path, json).map_err(Error::Request)?;
+        let is_generation = generates(request.method(), request.uri(), request.headers());
         let response = self.service.clone().oneshot(request).await;
         let (head, body) = response.map_err(|error| Error::Transport(error.into()))?.into_parts();
-        let (reply, body) = (Reply::new(head, self.authorization.clone()), Body::new(body));
+        let (reply, body) =
+            (Reply::new(head, self.authorization.clone(), is_generation), Body::new(body));
         if reply.is_success() { Ok((reply, body)) } else { Err(reply.failure(body).await) }
     }
 

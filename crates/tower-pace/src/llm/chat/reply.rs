@@ -5,7 +5,6 @@ use std::time::Duration;
 use http::{HeaderValue, Response, response::Parts};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
 
 use super::{ApiError, Error};
 use crate::{
@@ -50,10 +49,11 @@ pub(super) struct Reply {
     pub(super) receipt: Receipt,
     /// Some providers quote the key that they were sent.
     key: Option<HeaderValue>,
+    is_generation: bool,
 }
 
 impl Reply {
-    pub(super) fn new(mut head: Parts, key: Option<HeaderValue>) -> Self {
+    pub(super) fn new(mut head: Parts, key: Option<HeaderValue>, is_generation: bool) -> Self {
         let id = REQUEST_ID_HEADERS.iter().find_map(|name| head.headers.get(*name)?.to_str().ok());
         let receipt = Receipt {
             request_id: id.map(str::to_owned),
@@ -62,7 +62,7 @@ impl Reply {
             trail: head.extensions.remove(),
         };
         let key = head.extensions.remove().map(|SentKey(routes)| routes).or(key);
-        Self { head: Response::from_parts(head, ()), receipt, key }
+        Self { head: Response::from_parts(head, ()), receipt, key, is_generation }
     }
 
     pub(super) fn is_success(&self) -> bool {
@@ -89,33 +89,27 @@ impl Reply {
             Err(error) if error.is::<LengthLimitError>() => return Err(too_large()),
             Err(error) => return Err(Error::Cut(error)),
         };
-        self.error_in(&body).map_or_else(|| self.decode(&body), |error| Err(self.api_error(error)))
+        if let Some(error) = self.error_in(&body) {
+            return Err(self.api_error(error));
+        }
+        if self.is_generation {
+            self.check(&body)?;
+        }
+        self.decode(&body)
     }
 
     pub(super) fn decode<T: DeserializeOwned>(&self, json: &[u8]) -> Result<T, Error> {
-        serde_json::from_slice(json).map_err(|problem| {
+        serde_json::from_slice(json).or_else(|problem| {
             // What is not an answer and has an `error` is one, whatever else it has.
-            let root = serde_json::from_slice(json).unwrap_or_default();
-            self.error_member(&root).unwrap_or_else(|| {
-                let problem = self.excerpt(problem.to_string().as_bytes());
-                Error::Unreadable(format!("{problem}, in {:?}", self.excerpt(json)))
-            })
+            self.check(json)?;
+            let problem = self.excerpt(problem.to_string().as_bytes());
+            Err(Error::Unreadable(format!("{problem}, in {:?}", self.excerpt(json))))
         })
     }
 
-    /// Fails if a choice, given as its finish reason and other members, ended in an error.
-    pub(super) fn check<'a>(
-        &self,
-        mut choices: impl Iterator<Item = (&'a Option<String>, &'a Map<String, Value>)>,
-    ) -> Result<(), Error> {
-        let failed = choices.find(|(reason, _)| reason.as_deref() == Some("error"));
-        let Some((_, members)) = failed else { return Ok(()) };
-        Err(self.error_member(members).unwrap_or_else(|| self.api_error(ErrorBody::default())))
-    }
-
-    pub(super) fn error_member(&self, members: &Map<String, Value>) -> Option<Error> {
-        let envelope = serde_json::json!({ "error": members.get("error")? });
-        Some(self.api_error(ErrorBody::parse(envelope.to_string().as_bytes())?))
+    /// Fails if a generation, or a chunk of one, ended in an error.
+    pub(super) fn check(&self, json: &[u8]) -> Result<(), Error> {
+        ErrorBody::of_generation(json).map_or(Ok(()), |error| Err(self.api_error(error)))
     }
 
     fn error_in(&self, body: &[u8]) -> Option<ErrorBody> {

@@ -96,9 +96,8 @@ impl Reader {
         if let Some(error) = ErrorBody::of_event(&event.event, event.data.as_bytes()) {
             return Err(self.reply.api_error(error));
         }
-        let chunk: Chunk = self.reply.decode(event.data.as_bytes())?;
-        self.reply.check(chunk.choices.iter().map(|it| (&it.finish_reason, &it.extra)))?;
-        self.reply.error_member(&chunk.extra).map_or(Ok(Some(chunk)), Err)
+        self.reply.check(event.data.as_bytes())?;
+        self.reply.decode(event.data.as_bytes()).map(Some)
     }
 
     /// `None` if the body ended with the last event.
