@@ -15,6 +15,22 @@ const SHORTEST_IN_ANSWERS: usize = 16;
 /// An error can spare a word more easily than an answer can.
 const SHORTEST_IN_ERRORS: usize = 6;
 
+const SECRET_ENDINGS: [&str; 13] = [
+    "auth",
+    "authentication",
+    "authorization",
+    "cookie",
+    "credential",
+    "credentials",
+    "jwt",
+    "key",
+    "password",
+    "secret",
+    "sig",
+    "signature",
+    "token",
+];
+
 #[derive(Default)]
 pub(super) struct Secrets(Vec<Finder<'static>>);
 
@@ -30,8 +46,7 @@ impl Secrets {
 
     /// Adds the credentials among a URL's query parameters.
     pub(super) fn add_query(&mut self, url: &str) {
-        let pairs = url.trim().split(['?', '&']).skip(1).filter_map(|pair| pair.split_once('='));
-        pairs.filter(|(name, _)| names_a_secret(name)).for_each(|(_, value)| self.add(value));
+        secrets_in_query(url).for_each(|secret| self.add(secret));
     }
 
     pub(super) fn mask_answer(&self, answer: Bytes) -> Bytes {
@@ -66,8 +81,13 @@ impl Secrets {
 /// Whether a header or a query parameter with this name is likely to carry a credential.
 pub(super) fn names_a_secret(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    let endings = ["auth", "authorization", "cookie", "key", "password", "secret", "token"];
-    endings.iter().any(|ending| name.ends_with(ending))
+    SECRET_ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
+pub(super) fn secrets_in_query(url: &str) -> impl Iterator<Item = &str> {
+    let pairs = url.trim().split(['?', '&']).skip(1).filter_map(|pair| pair.split_once('='));
+    // Azure Functions take their key as `code`.
+    pairs.filter(|(name, _)| *name == "code" || names_a_secret(name)).map(|(_, value)| value)
 }
 
 /// An empty variable counts as unset, and the line ending of a pasted key is no part of it.

@@ -13,14 +13,11 @@ use super::{
     args,
     job::Job,
     routes,
-    secrets::{Secrets, names_a_secret, required_key, variable},
+    secrets::{Secrets, names_a_secret, required_key, secrets_in_query, variable},
 };
 
 const OPENAI: &str = "https://api.openai.com/v1";
 const OPENAI_KEY: &str = "OPENAI_API_KEY";
-
-/// Whoever passes one of these has brought a key, and OpenAI's must not go along with it.
-const KEY_HEADERS: [&str; 4] = ["authorization", "api-key", "x-api-key", "x-goog-api-key"];
 
 #[derive(Default)]
 pub(super) struct Target {
@@ -77,11 +74,15 @@ impl Target {
         let url = given.as_deref().unwrap_or(OPENAI);
         self.bases.push(BaseUrl::new(url)?);
         self.secrets.add_query(url);
+        let has_credential = secrets_in_query(url).next().is_some()
+            || self.headers.values().any(HeaderValue::is_sensitive);
 
         let key = match &args.api_key_env {
             Some(name) => Some(required_key(name).context("--api-key-env")?),
-            None if KEY_HEADERS.iter().any(|name| self.headers.contains_key(*name)) => None,
+            None if self.headers.contains_key(AUTHORIZATION) => None,
             None if given.is_none() => Some(required_key(OPENAI_KEY)?),
+            // Whoever brings a credential for another host must not have OpenAI's go along.
+            None if has_credential => None,
             // A server of one's own may need no key.
             None => variable(OPENAI_KEY),
         };

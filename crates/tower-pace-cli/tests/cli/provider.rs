@@ -59,6 +59,24 @@ async fn only_the_key_that_was_meant_is_sent() {
 }
 
 #[tokio::test]
+async fn the_default_key_does_not_go_along_with_a_credential_of_the_users() {
+    let server = Scripted::ok().await;
+    let folder = || Folder::new(&server.url, lines(1));
+    for (query, header, is_sent) in [
+        ("", "Ocp-Apim-Subscription-Key: mine", false),
+        ("", "X-Auth-Token: mine", false),
+        ("?key=mine", "X-Team: a", false),
+        ("?v=1&code=mine", "X-Team: a", false),
+        ("?api-version=1", "X-Team: a", true),
+    ] {
+        let base = format!("{}/v1{query}", server.url);
+        folder().run(&["--base-url", &base, "-H", header]).await.exits(0);
+        let was_sent = server.take()[0].headers().contains_key("authorization");
+        assert_eq!(was_sent, is_sent, "{query} {header}");
+    }
+}
+
+#[tokio::test]
 async fn bad_options_are_refused_without_repeating_a_secret() {
     let server = Scripted::ok().await;
     let folder = Folder::new(&server.url, lines(1));
@@ -98,7 +116,14 @@ async fn a_key_that_the_server_repeats_is_masked() {
     })
     .await;
     let folder = Folder::new(&server.url, lines(3));
-    let options = ["-c", "1", "-H", "x-proxy-token: 0123456789-0123456789"];
+    let options = [
+        "-c",
+        "1",
+        "--api-key-env",
+        "OPENAI_API_KEY",
+        "-H",
+        "x-proxy-token: 0123456789-0123456789",
+    ];
     let ran = folder.run(&options).await;
     ran.exits(3);
     for text in [folder.read("out.jsonl"), folder.read("out.errors.jsonl"), ran.stdout, ran.stderr]
