@@ -128,13 +128,12 @@ impl Run<'_> {
 
 /// A failure that every other request would meet as well.
 fn reason_to_stop(sent: &Sent) -> Option<Stop> {
-    let said = &sent.record.error.as_ref()?.message;
+    let (id, message) = (&sent.record.id, &sent.record.error.as_ref()?.message);
+    let said = || format!("\"{id}\" failed: {message}");
     match sent.verdict {
-        Verdict::RouteRefused if sent.record.response.is_none() => {
-            Some(Stop::Unreachable(said.clone()))
-        }
-        Verdict::RouteRefused => Some(Stop::KeyRefused(said.clone())),
-        Verdict::QuotaExhausted => Some(Stop::CreditSpent(said.clone())),
+        Verdict::RouteRefused if sent.record.response.is_none() => Some(Stop::Unreachable(said())),
+        Verdict::RouteRefused => Some(Stop::KeyRefused(said())),
+        Verdict::QuotaExhausted => Some(Stop::CreditSpent(said())),
         _ => None,
     }
 }

@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use tower_pace::{
     Body, Client, Reason, client,
     marks::Latency,
-    route::Trail,
+    route::{Setback, Trail},
     signal::{ErrorBody, Signal, Verdict},
 };
 
@@ -46,7 +46,8 @@ pub(super) async fn send(client: &Client, secrets: &Secrets, job: Prepared) -> O
         Ok(response) => response,
         Err(error) => {
             record.error = Some(unanswered(&error, secrets)?);
-            return Some(Sent { record, verdict: error.signal().verdict, latency: Duration::ZERO });
+            let sent = Sent { record, verdict: error.signal().verdict, latency: Duration::ZERO };
+            return Some(sent.in_light_of(error.trail()));
         }
     };
     let verdict = Signal::of_response(&response).verdict;
@@ -58,7 +59,34 @@ pub(super) async fn send(client: &Client, secrets: &Secrets, job: Prepared) -> O
     let latency = head.extensions.get().map_or(Duration::ZERO, |&Latency(time)| time);
     let record =
         Record { route: head.extensions.remove(), response: Some(reply), error: failure, ..record };
-    Some(Sent { record, verdict, latency })
+    Some(Sent { record, verdict, latency }.in_light_of(head.extensions.get()))
+}
+
+impl Sent {
+    /// One route's refused key or spent credit is not the whole run's trouble if another route
+    /// failed this request for a different reason.
+    fn in_light_of(mut self, trail: Option<&Trail>) -> Self {
+        let is_barred =
+            |verdict| matches!(verdict, Verdict::QuotaExhausted | Verdict::RouteRefused);
+        let Some(trail) = trail.filter(|_| is_barred(self.verdict)) else { return self };
+        for stop in trail.stops() {
+            match (stop.setback, &mut self.record.error) {
+                (Setback::Failed { cause, .. } | Setback::Benched(cause), _)
+                    if is_barred(cause.signal.verdict) =>
+                {
+                    continue;
+                }
+                (Setback::Rejected(rejected), Some(failure)) => {
+                    failure.code = rejected.reason().as_str().into();
+                    failure.message = format!("{rejected}; elsewhere: {}", failure.message);
+                }
+                _ => {}
+            }
+            self.verdict = Verdict::Fatal;
+            break;
+        }
+        self
+    }
 }
 
 fn unanswered(error: &client::Error, secrets: &Secrets) -> Option<Failure> {

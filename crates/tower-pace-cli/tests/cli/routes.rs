@@ -91,7 +91,25 @@ async fn the_run_stops_when_no_route_has_a_key_and_credit() {
     let routes = [route(&spent.url, "name = \"main\""), spare(&refusing.url, "name = \"spare\"")];
     let ran = run_over(&folder, &routes).await;
     ran.exits(3).says("0 failed, 500 still to do").says("main: ").says("spare: ");
+    ran.says("\"job-");
     assert!(!ran.stdout.contains(SPARE_KEY));
+}
+
+#[tokio::test]
+async fn a_line_too_large_for_the_only_sound_route_fails_alone() {
+    let large = r#"{"custom_id":"large","body":{"model":"sim","prompt":"x","max_tokens":900000}}"#;
+    for (status, rank) in [(402, 0), (402, 2), (401, 0)] {
+        let barred = Scripted::new(move |_| reply(status, "{}")).await;
+        let sound = Scripted::ok().await;
+        let folder = Folder::new(&sound.url, format!("{large}\n{}", lines(3)));
+        let routes = [
+            route(&barred.url, &format!("rank = {rank}")),
+            spare(&sound.url, "rank = 1\ntpm = 100000"),
+        ];
+        let ran = run(command(&folder, &routes).args(["-c", "1"])).await;
+        ran.exits(1).says("3 succeeded, 1 failed").says("\"large\" failed: request not sent");
+        assert_eq!(folder.records("out.errors.jsonl")[0]["error"]["code"], "too_large");
+    }
 }
 
 #[tokio::test]
