@@ -1,7 +1,12 @@
 use std::pin::pin;
 
-use futures_util::FutureExt;
-use tower_pace::{Reason, client::Error};
+use bytes::Bytes;
+use futures_util::{FutureExt, stream};
+use http::{Request, Response};
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use tower::service_fn;
+use tower_pace::{Body, BoxError, Client, Reason, client::Error};
 
 use crate::server::*;
 
@@ -57,4 +62,22 @@ async fn a_dropped_request_frees_its_permit_and_does_not_delay_shutdown() {
     dropped.abort();
     assert_eq!(client.send(server.post("/", "")).await.unwrap().status(), 200);
     bounded(client.shutdown()).await;
+}
+
+#[tokio::test]
+async fn a_body_that_has_ended_does_not_delay_shutdown_while_it_is_kept() {
+    let bodies: [fn() -> Body; 3] = [
+        Body::empty,
+        || "whole".into(),
+        || Body::new(StreamBody::new(stream::iter([Err::<Frame<Bytes>, _>("cut")]))),
+    ];
+    for body in bodies {
+        let transport =
+            service_fn(move |_| async move { Ok::<_, BoxError>(Response::new(body())) });
+        let client = Client::builder().build_over(transport).unwrap();
+        let request = Request::get("http://a.test").body(Body::empty()).unwrap();
+        let mut kept = client.send(request).await.unwrap().into_body();
+        while let Some(Ok(_)) = kept.frame().await {}
+        assert!(client.shutdown().now_or_never().is_some());
+    }
 }

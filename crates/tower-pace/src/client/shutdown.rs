@@ -10,9 +10,13 @@ use std::{
 };
 
 use http::{Request, Response};
+use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tokio::time::Instant;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::{
+    sync::CancellationToken,
+    task::{TaskTracker, task_tracker::TaskTrackerToken},
+};
 use tower::{Service, ServiceExt, util::Oneshot};
 
 use crate::{BoxError, Reason, Rejected, marks::Latency};
@@ -117,6 +121,45 @@ impl<R, F: Future<Output = Result<Response<R>, BoxError>>> Future for WireFuture
             response.extensions_mut().insert(Latency(sent.elapsed()));
         }
         Poll::Ready(outcome)
+    }
+}
+
+pin_project! {
+    /// A body that keeps its request counted until it ends, fails or is dropped.
+    pub(super) struct Counted<B> {
+        #[pin]
+        body: B,
+        accepted: Option<TaskTrackerToken>,
+    }
+}
+
+impl<B: Body> Counted<B> {
+    pub(super) fn new(body: B, accepted: TaskTrackerToken) -> Self {
+        Self { accepted: (!body.is_end_stream()).then_some(accepted), body }
+    }
+}
+
+impl<B: Body> Body for Counted<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        let mut this = self.project();
+        let frame = std::task::ready!(this.body.as_mut().poll_frame(cx));
+        let is_data = matches!(&frame, Some(Ok(frame)) if frame.is_data());
+        this.accepted.take_if(|_| !is_data || this.body.is_end_stream());
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }
 

@@ -5,14 +5,13 @@ use std::{mem, pin::pin, sync::Arc};
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, header::CONTENT_TYPE};
 use http_body::Body as _;
-use http_body_util::BodyExt;
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 use uuid::Uuid;
 
 use super::{
     BuildError, Builder, Client, Inner, ResponseFuture,
     layers::Factory,
-    shutdown::{self, OnWire, Shutdown, Wire},
+    shutdown::{self, Counted, OnWire, Shutdown, Wire},
 };
 use crate::{
     Body, BoxError, ConcurrencyLimitLayer, DeadlineLayer, PerKeyLayer, RouteLayer, TimeoutLayer,
@@ -92,13 +91,8 @@ where
             let on_wire = OnWire::mark(&mut request);
             let mut stack = stack.clone();
             let response = pin!(stack.ready().await?.call(request));
-            Ok(shutdown.unless_stopped(response, &on_wire).await?.map(|body| {
-                Body::new(body.map_err(move |error| {
-                    // The closure lives as long as the body, and keeps the request counted.
-                    let _ = &accepted;
-                    error
-                }))
-            }))
+            let response = shutdown.unless_stopped(response, &on_wire).await?;
+            Ok(response.map(|body| Body::new(Counted::new(body, accepted))))
         })
     })
 }
