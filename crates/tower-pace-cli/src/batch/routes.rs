@@ -4,6 +4,7 @@ use std::{fs::File, io::Read, num::NonZeroU32, path::Path};
 
 use anyhow::{Context, anyhow, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use http::HeaderMap;
 use serde::Deserialize;
 use toml::Spanned;
 use tower_pace::{Route, rate_limit::Rate, route::BaseUrl};
@@ -33,7 +34,12 @@ struct Table {
     tpm: Option<NonZeroU32>,
 }
 
-pub(super) fn read(path: &Path, secrets: &mut Secrets) -> anyhow::Result<Vec<(BaseUrl, Route)>> {
+/// `headers` are those of every request.
+pub(super) fn read(
+    path: &Path,
+    headers: &HeaderMap,
+    secrets: &mut Secrets,
+) -> anyhow::Result<Vec<(BaseUrl, Route)>> {
     let mut text = String::new();
     let decoding = DecodeReaderBytesBuilder::new();
     File::open(path)
@@ -51,13 +57,17 @@ pub(super) fn read(path: &Path, secrets: &mut Secrets) -> anyhow::Result<Vec<(Ba
     })?;
     ensure!(!tables.is_empty(), "{} has no [[route]] table", path.display());
     let route = |table: &Spanned<Table>| {
-        table.get_ref().route(secrets).with_context(|| place(table.span().start))
+        table.get_ref().route(headers, secrets).with_context(|| place(table.span().start))
     };
     tables.iter().map(route).collect()
 }
 
 impl Table {
-    fn route(&self, secrets: &mut Secrets) -> anyhow::Result<(BaseUrl, Route)> {
+    fn route(
+        &self,
+        headers: &HeaderMap,
+        secrets: &mut Secrets,
+    ) -> anyhow::Result<(BaseUrl, Route)> {
         let base = BaseUrl::new(&self.base_url).context("base_url")?;
         let key = required_key(&self.api_key_env).context("api_key_env")?;
         secrets.add(&key);
@@ -65,6 +75,7 @@ impl Table {
 
         let mut route = Route::new(&self.base_url)?.api_key(key);
         if let Some(header) = &self.api_key_header {
+            ensure!(!headers.contains_key(header), "api_key_header is also given as a --header");
             route = route.key_header(header);
         }
         if let Some(name) = &self.name {

@@ -5,9 +5,12 @@ use std::cell::RefCell;
 use anyhow::{Context, ensure};
 use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Uri,
-    header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, TRANSFER_ENCODING, USER_AGENT},
+    header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HOST, TRANSFER_ENCODING, USER_AGENT},
 };
-use tower_pace::{Body, Route, route::BaseUrl};
+use tower_pace::{
+    Body, Route,
+    route::{BaseUrl, is_account_header},
+};
 
 use super::{
     args,
@@ -42,7 +45,13 @@ impl Target {
                     !target.headers.values().any(HeaderValue::is_sensitive),
                     "--header would send a credential to every route; give each route its own key"
                 );
-                let routes = routes::read(file, &mut target.secrets)?;
+                for name in target.headers.keys() {
+                    ensure!(
+                        name != HOST && !is_account_header(name),
+                        "--header {name} belongs to one account or host, so --routes cannot send it"
+                    );
+                }
+                let routes = routes::read(file, &target.headers, &mut target.secrets)?;
                 (target.bases, target.routes) = routes.into_iter().unzip();
             }
             None => target.add_provider(args)?,

@@ -130,11 +130,16 @@ async fn a_mistake_in_the_file_is_named_with_its_line() {
         run_over(&folder, &[sound.clone(), second]).await.exits(2).says(problem);
     }
     run_over(&folder, &[]).await.exits(2).says("routes.toml has no [[route]] table");
-    for (option, value, problem) in
-        [("--base-url", &*server.url, "cannot be used with"), ("-H", "x-api-key: k", "every route")]
-    {
+    for (option, value, problem) in [
+        ("--base-url", &*server.url, "cannot be used with"),
+        ("-H", "x-api-key: k", "every route"),
+        ("-H", "OpenAI-Project: p", "openai-project belongs to one account"),
+        ("-H", "Host: h", "host belongs to one account or host"),
+    ] {
         let mut command = command(&folder, std::slice::from_ref(&sound));
         run(command.args([option, value])).await.exits(2).says(problem);
     }
+    let mut command = command(&folder, &[route(&server.url, "api_key_header = \"X-Pass\"")]);
+    run(command.args(["-H", "x-pass: p"])).await.exits(2).says("also given as a --header");
     assert_eq!(server.count(), 0);
 }

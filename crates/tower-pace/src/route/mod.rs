@@ -20,7 +20,10 @@ use http::{Request, Response};
 use parking_lot::Mutex;
 use tower::{Layer, Service};
 
-pub use self::{base_url::BaseUrl, target::Target};
+pub use self::{
+    base_url::BaseUrl,
+    target::{Target, is_account_header},
+};
 use self::{choice::Rules, journey::Journey, pool::Pool};
 use crate::{
     BoxError, InvalidSetting,

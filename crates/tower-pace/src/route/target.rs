@@ -130,12 +130,17 @@ impl Target {
     }
 }
 
+/// Whether a header belongs to one account, so that routes with their own key do not get it.
+pub fn is_account_header(name: &HeaderName) -> bool {
+    CREDENTIAL_HEADERS.contains(name)
+        || ACCOUNT_HEADERS.contains(&name.as_str())
+        || CREDENTIAL_ENDINGS.iter().any(|ending| name.as_str().ends_with(ending))
+}
+
 fn remove_credentials(head: &mut Parts, routes: &[Target]) {
     let is_credential = |(name, value): &(&HeaderName, &HeaderValue)| {
         value.is_sensitive()
-            || CREDENTIAL_HEADERS.contains(name)
-            || ACCOUNT_HEADERS.contains(&name.as_str())
-            || CREDENTIAL_ENDINGS.iter().any(|ending| name.as_str().ends_with(ending))
+            || is_account_header(name)
             || routes.iter().flat_map(|route| &route.key).any(|(header, _)| header == name)
     };
     let names: Vec<_> =
