@@ -1,7 +1,7 @@
 //! What each route gets to see of a request.
 
 use http::{HeaderValue, Request};
-use tower_pace::{Body, Client, Route, route::BaseUrl};
+use tower_pace::{Body, Client, Route, llm::Chat, route::BaseUrl};
 
 use crate::support::*;
 
@@ -51,6 +51,17 @@ async fn a_credential_goes_only_to_its_own_route() {
     assert_eq!(shown(2), "https://b.test/v1/models?key=of-b&n=1 authorization=Bearer of-b");
     assert_eq!(shown(3), "https://c.test/v1/models?n=1 x-pass=of-c");
     assert!(seen[3].headers()["x-pass"].is_sensitive());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_replaces_all_of_the_base_url_of_a_chat() {
+    for base in ["https://x.test/api/v1", "https://x.test/d/1?api-version=2", "https://x.test"] {
+        let (client, seen) = scripted(ordered(2), |earlier| status([402, 400][earlier]));
+        let chat = Chat::builder().base_url(base).build(client).unwrap();
+        chat.complete(&hello()).await.unwrap_err();
+        let urls: Vec<_> = seen.lock().unwrap().iter().map(|it| it.uri().to_string()).collect();
+        assert_eq!(urls, [0, 1].map(|route| format!("http://{route}.test/v1/chat/completions")));
+    }
 }
 
 #[test]

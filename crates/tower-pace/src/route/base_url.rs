@@ -14,6 +14,7 @@ const VERSION: &str = "/v1";
 
 /// The root of an API, such as `https://api.groq.com/openai/v1`.
 ///
+/// In a request's extensions, it tells routes which part of the URL to replace with their own.
 /// It prints without its query, which may hold a key.
 #[derive(Clone, PartialEq, Eq)]
 pub struct BaseUrl {

@@ -102,9 +102,11 @@ impl Target {
         if !is_as_addressed {
             remove_credentials(&mut head, routes);
         }
-        let under = routes
+        let callers_base = head.extensions.remove::<BaseUrl>();
+        let under = callers_base
             .iter()
-            .filter_map(|route| Some((&route.base, route.base.unjoin(&head.uri)?)))
+            .chain(routes.iter().map(|route| &route.base))
+            .filter_map(|base| Some((base, base.unjoin(&head.uri)?)))
             .max_by_key(|(base, _)| base.depth());
         let (old_base, path) = under.unzip();
         let path = path.as_deref().unwrap_or(head.uri.path());

@@ -108,6 +108,7 @@ where
         json: &(impl Serialize + ?Sized),
     ) -> Result<Request<Body>, BoxError> {
         let mut request = Request::post(self.base.join(path)?)
+            .extension(self.base.clone())
             .header(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         if let Some(authorization) = &self.authorization {
             request = request.header(AUTHORIZATION, authorization);
