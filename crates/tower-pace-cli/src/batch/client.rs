@@ -17,12 +17,16 @@ const BACKOFF: (Duration, Duration) = (Duration::from_millis(250), Duration::fro
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
+pub(super) fn attempt_timeout(pacing: &Pacing) -> Duration {
+    pacing.timeout.unwrap_or(DEFAULT_TIMEOUT.min(pacing.deadline))
+}
+
 pub(super) async fn build(
     pacing: &Pacing,
     routes: &[Route],
     attempts: Arc<Attempts>,
 ) -> anyhow::Result<Client> {
-    let timeout = pacing.timeout.unwrap_or(DEFAULT_TIMEOUT.min(pacing.deadline));
+    let timeout = attempt_timeout(pacing);
     let backoff = Backoff::new(BACKOFF.0, BACKOFF.1)?;
     // The client's own `deadline` would count time in the queue, and lose what a slow quota delays.
     let mut builder = Client::builder()

@@ -62,6 +62,7 @@ async fn send_batch(args: &Args, output: &Path) -> anyhow::Result<Exit> {
         attempts: Arc::clone(&attempts),
         target: &target,
         concurrency: make_room(tally.remaining().min(args.pacing.concurrency.get().into())),
+        timeout: client::attempt_timeout(&args.pacing),
         interrupts: Interrupts::listen()?,
     };
     let stop = run.send_all(jobs, &mut output, &mut tally).await;

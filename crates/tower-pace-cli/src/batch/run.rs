@@ -14,7 +14,7 @@ use tower::service_fn;
 use tower_pace::{Client, batch::Batch, signal::Verdict};
 
 use super::{
-    attempts::Attempts,
+    attempts::{Attempts, NoAnswer},
     output::Output,
     progress::{self, Progress},
     send::{Prepared, Sent, send},
@@ -35,6 +35,7 @@ pub(super) struct Run<'a> {
     pub(super) attempts: Arc<Attempts>,
     pub(super) target: &'a Target,
     pub(super) concurrency: usize,
+    pub(super) timeout: Duration,
     pub(super) interrupts: Interrupts,
 }
 
@@ -109,9 +110,13 @@ impl Run<'_> {
             self.interrupts.next().await;
         };
         let unreachable = async {
-            let cause = self.attempts.never_answered(&target.bases).await;
+            let NoAnswer { cause, hangs } =
+                self.attempts.never_answered(&target.bases, self.timeout).await;
             stop(Stop::Unreachable(cause));
-            std::future::pending().await
+            // What is in flight to a host that hangs would only use up another timeout.
+            if !hangs {
+                std::future::pending().await
+            }
         };
 
         let saved = tokio::select! {
@@ -119,7 +124,7 @@ impl Run<'_> {
             () = interrupted_twice => Ok(()),
             failed = keep_synced(sync.clone()) => failed,
             never = show => never,
-            never = unreachable => never,
+            () = unreachable => sync(),
         };
         tell_news();
         saved.err().map(Stop::CannotSave).or(stopped.into_inner())

@@ -7,7 +7,10 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio_rustls::TlsAcceptor;
 use tower_pace_sim::Provider;
 
-use crate::harness::{Folder, KEY, lines, run};
+use crate::{
+    harness::{Folder, KEY, finish, hear, lines, run},
+    server::Scripted,
+};
 
 #[cfg(unix)]
 mod signals {
@@ -104,6 +107,24 @@ async fn a_host_that_never_answers_is_reported_and_not_waited_out() {
         ran.exits(2).says(&format!("no answer from {url}/v1: ")).says("connect").says("0 failed");
     });
     futures_util::future::join_all(runs).await;
+}
+
+#[tokio::test]
+async fn a_silent_host_is_told_of_early_and_given_up_only_after_the_timeout() {
+    let hung = async {
+        let server = Scripted::ok().await.held();
+        let ran = Folder::new(&server.url, lines(3)).run(&["--timeout", "4s"]).await;
+        ran.exits(2).says("accepts connections and is silent").says("0 failed, 3 still to do");
+    };
+    let slow = async {
+        let server = Scripted::ok().await.held();
+        let folder = Folder::new(&server.url, lines(3));
+        let mut child = folder.batch(&["-c", "1"]).spawn().unwrap();
+        hear(&mut child, "is silent. It may be busy, and is given 10m.").await;
+        server.release();
+        finish(child).await.exits(0).says("3 succeeded");
+    };
+    tokio::join!(hung, slow);
 }
 
 #[tokio::test]
