@@ -116,6 +116,21 @@ async fn a_post_that_took_effect_is_not_repeated_when_its_redirect_fails() {
 }
 
 #[tokio::test]
+async fn without_redirects_a_post_that_points_to_its_own_url_takes_effect_once() {
+    let shop = Witness::answering(|_, before| match before {
+        1 => Redirect::to("/").into_response(),
+        _ => StatusCode::TOO_MANY_REQUESTS.into_response(),
+    })
+    .await;
+    let own = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    let pace = PaceMiddleware::with_settings(settings()).unwrap().redirects_are_off();
+    let client = ClientBuilder::new(own.build().unwrap()).with(pace).build();
+
+    assert_eq!(soon(client.post(&shop.origin).send()).await.unwrap().status(), 303);
+    assert_eq!(shop.seen().len(), 2);
+}
+
+#[tokio::test]
 async fn without_redirects_a_post_that_could_not_connect_is_retried() {
     static RETRIES: AtomicU32 = AtomicU32::new(0);
     let (_socket, unreachable) = closed_port();

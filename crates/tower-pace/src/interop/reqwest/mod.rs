@@ -25,6 +25,9 @@ use crate::client::{BuildError, Builder};
 /// reqwest client with all its settings. [Marks](crate::marks) given to `with_extension` reach
 /// the layers. Clones share their layers.
 ///
+/// reqwest hides a redirect to the request's own URL, so a 429 for the GET after such a 303 has the
+/// POST sent again. For a server that redirects in this way, use `redirect::Policy::none()`.
+///
 /// ```
 /// use tower_pace::interop::reqwest::PaceMiddleware;
 /// # fn main() -> Result<(), tower_pace::BoxError> {
