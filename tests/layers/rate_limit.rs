@@ -207,6 +207,16 @@ async fn forks_share_the_declared_limit_evenly() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_limit_added_to_a_fork_binds_no_other() {
+    let (slow_api, api) = (Api::script([ok()]), Api::script([ok()]));
+    let layer = RateLimitLayer::per_minute(60);
+    let slow = layer.fork().requests(Rate::per_minute(6).unwrap()).layer(slow_api.clone());
+    slow.series(2).await;
+    layer.fork().layer(api.clone()).series(2).await;
+    assert_eq!((slow_api.times(), api.times()), (vec![0, 10_000], vec![11_000, 12_000]));
+}
+
+#[tokio::test(start_paused = true)]
 async fn one_forks_small_requests_do_not_starve_anothers_large_one() {
     let (api, layer) = (Api::script([ok()]), tokens_per_second(100));
     let [small, large] = [(); 2].map(|()| layer.fork().layer(api.clone()));

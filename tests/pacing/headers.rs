@@ -194,3 +194,26 @@ async fn a_reported_wait_past_the_cap_is_refused_with_its_length() {
     assert!(rejected.retry_after().unwrap().abs_diff(secs(3600.0)) < secs(4.0));
     assert_eq!(provider.stats().attempts, 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_wrong_reset_does_not_shut_us_out_for_long() {
+    let service =
+        RateLimitLayer::adaptive().layer(service_fn(|request: Request<(u32, u32)>| async move {
+            let (remaining, reset) = *request.body();
+            Response::builder()
+                .header("ratelimit-limit", 10)
+                .header("ratelimit-remaining", remaining)
+                .header("ratelimit-reset", reset)
+                .body(())
+        }));
+    let send = |report| service.clone().oneshot(Request::new(report));
+    send((0, 300_000_000)).await.unwrap();
+    send((9, 5)).await.unwrap_err();
+
+    sleep(secs(120.0)).await;
+    let start = Instant::now();
+    for sent in 0..30 {
+        send((9 - sent % 10, 5)).await.unwrap();
+    }
+    assert!(start.elapsed() < secs(16.0), "{:?}", start.elapsed());
+}

@@ -105,3 +105,17 @@ async fn a_server_that_refuses_everything_holds_nobody_for_ever() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_very_slow_refusal_does_not_set_the_pace() {
+    let service =
+        RateLimitLayer::adaptive().layer(service_fn(|request: Request<u16>| async move {
+            tokio::time::sleep(secs(if *request.body() == 429 { 100.0 } else { 0.1 })).await;
+            Response::builder().status(*request.body()).body(())
+        }));
+    service.clone().oneshot(Request::new(429)).await.unwrap();
+
+    let start = Instant::now();
+    join_all((0..200).map(|_| service.clone().oneshot(Request::new(200)))).await;
+    assert!(start.elapsed() < secs(900.0), "{:?}", start.elapsed());
+}

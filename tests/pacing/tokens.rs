@@ -152,3 +152,16 @@ async fn a_full_limit_that_refuses_a_larger_request_is_not_waited_for() {
     let reason = Rejected::find(&*error).unwrap().reason();
     assert_eq!(reason, Reason::TooLarge { cost: 5000, limit: 1000 });
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_absurd_cost_that_gets_no_report_blocks_nobody_for_long() {
+    let provider = openai().limit(tokens(60_000)).build();
+    let client = Client::builder().build_over(provider.clone()).unwrap();
+    send_all(&client, [Chat::new(0)].into_iter()).await;
+
+    let mut absurd = Chat::new(1).request();
+    absurd.extensions_mut().insert(Cost::tokens(u64::MAX));
+    tokio::time::timeout(secs(0.001), client.send(absurd)).await.unwrap_err();
+    send_all(&client, (2..10).map(Chat::new)).await;
+    assert!(provider.elapsed() < secs(62.0), "{:?}", provider.elapsed());
+}

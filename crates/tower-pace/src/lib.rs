@@ -1,4 +1,44 @@
-//! Tower layers that get every request through a rate-limited API.
+//! Tower layers that get every request through a rate-limited API, as fast as the quota allows,
+//! without being told the quota.
+//!
+//! Each layer works alone on any `Service<http::Request<B>>`. In this order they waste least:
+//!
+//! ```
+//! use tower_pace::{
+//!     CircuitBreakerLayer, ConcurrencyLimitLayer, RateLimitLayer, RetryAfterLayer, RetryLayer,
+//! };
+//! # let inner = tower::service_fn(|_: http::Request<String>| async {
+//! #     http::Response::builder().body(String::new())
+//! # });
+//!
+//! let client = tower::ServiceBuilder::new()
+//!     .layer(RetryLayer::new())
+//!     .layer(RateLimitLayer::adaptive())
+//!     .layer(CircuitBreakerLayer::new())
+//!     .layer(RetryAfterLayer::new())
+//!     .layer(ConcurrencyLimitLayer::adaptive())
+//!     .service(inner);
+//! ```
+//!
+//! `Client` is that stack ready-made, over hyper and rustls, with token estimates and failover.
+//!
+//! All layers act on one reading of each outcome, the [`signal`]. Requests and responses carry
+//! [`marks`] between them, hooks see typed [`event`]s, and a request that a layer refuses ends in
+//! [`Rejected`]. All time is tokio's, so a whole stack runs in paused time.
+//!
+//! # Features
+//!
+//! With `default-features = false` there are the layers alone, and no TLS.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `client` (default) | The HTTPS client, with `hyper` and `llm` |
+//! | `batch` (default) | Many requests through any service |
+//! | `hyper` | Tells hyper's errors that never reached the server from those that may have |
+//! | `llm` | Token estimates, usage, typed chat and streams |
+//! | `axum`, `tonic`, `reqwest`, `async-openai` | Adapters for those crates |
+//! | `metrics` | Events as metrics |
+//! | `redis` | One quota across many processes |
 
 #[cfg(feature = "batch")]
 pub mod batch;

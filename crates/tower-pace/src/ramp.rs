@@ -82,6 +82,9 @@ impl Ramp {
 /// The shortest wait, so that rounding cannot make a hold that has already ended.
 pub(crate) const TICK: Duration = Duration::from_micros(1);
 
+/// A slower refusal has waited in the server's queue, and says nothing of how long the next takes.
+const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(2);
+
 /// How long a refusal takes to come back.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct RoundTrip(Duration);
@@ -89,7 +92,7 @@ pub(crate) struct RoundTrip(Duration);
 impl RoundTrip {
     /// Follows a slower refusal at once and faster ones by degrees.
     pub(crate) fn observe(&mut self, took: Duration) {
-        self.0 = took.max((self.0 * 3 + took) / 4);
+        self.0 = took.max((self.0 * 3 + took) / 4).min(LONGEST_ROUND_TRIP);
     }
 
     pub(crate) fn get(self) -> Duration {

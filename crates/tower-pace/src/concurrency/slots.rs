@@ -177,8 +177,7 @@ impl Slots {
             Some(earlier) => {
                 let has_turned_over = self.answers - earlier.answers > depth as u64 / 2;
                 let is_same = earlier.depth.abs_diff(depth) <= blur(depth);
-                (has_turned_over && is_same)
-                    .then(|| Guess::new(depth.min(earlier.depth).max(1), 2, now))
+                (has_turned_over && is_same).then(|| Guess::new(depth.min(earlier.depth), 2, now))
             }
         };
     }

@@ -62,7 +62,9 @@ impl Learner {
         cap: Duration,
         now: Instant,
     ) -> Option<(Instant, Wait)> {
-        let mirrors = self.mirrors.next(demand, estimator, now);
+        // A report may be wrong, and only another request can show that.
+        let is_due = |at: Instant| at - now > cap && self.blind.is_silent_for(cap, now);
+        let mirrors = self.mirrors.next(demand, estimator, now).filter(|(at, _)| !is_due(*at));
         let waits = [
             self.ramp.next(self.in_flight, now).map(|at| (at, Wait::Ramp)),
             self.blind.next(cap, now).map(|at| (at, Wait::Measured)),

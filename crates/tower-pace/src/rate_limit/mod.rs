@@ -118,16 +118,10 @@ impl RateLimitLayer {
         self
     }
 
-    fn declare(self, resource: Resource, rate: Rate) -> Self {
-        self.configure(|limiter| {
-            limiter.declared.get_or_insert_default().lock().add(resource, rate)
-        })
-    }
-
     /// Adds a limit on requests.
     #[must_use]
     pub fn requests(self, rate: Rate) -> Self {
-        self.declare(Resource::Requests, rate)
+        self.configure(|limiter| limiter.declare(Resource::Requests, rate))
     }
 
     /// Adds a limit on tokens.
@@ -136,7 +130,7 @@ impl RateLimitLayer {
     /// that costs more than a whole period's tokens is refused at once, with [`Reason::TooLarge`].
     #[must_use]
     pub fn tokens(self, rate: Rate) -> Self {
-        self.declare(Resource::Tokens, rate)
+        self.configure(|limiter| limiter.declare(Resource::Tokens, rate))
     }
 
     /// Says how declared limits on tokens are charged. By default an adaptive limiter goes by what
@@ -178,7 +172,7 @@ impl RateLimitLayer {
     /// Refuses requests while the server reports that it will have no quota for longer than `cap`.
     /// The default is 120 s. Declared limits are always waited for.
     ///
-    /// A server that reports nothing is tried at least once in each `cap`. Once it has refused
+    /// The server is still tried once in each `cap`. Once one that reports nothing has refused
     /// everything for 10 minutes, or for `cap` if that is longer, requests are refused in between.
     #[must_use]
     pub fn cap(self, cap: Duration) -> Self {
@@ -207,6 +201,8 @@ impl RateLimitLayer {
 
     /// A limiter with the same settings that draws on the same declared limits, but has its own
     /// queue and learns by itself. Forks let one declared limit cover several models.
+    ///
+    /// A limit that is then added to the fork binds that fork alone.
     #[must_use]
     pub fn fork(&self) -> Self {
         let (gate, scope) = self.gate.read(|state, _| {

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    Wait,
+    Rate, Wait,
     charge::{Charging, Estimator, Tokens},
     declared::{Declared, SHARED_LOOK},
     learner::{self, Fate, Learner},
@@ -26,6 +26,8 @@ use crate::{
 pub(super) struct Limiter {
     /// Shared with this limiter's forks.
     pub(super) declared: Option<Arc<Mutex<Declared>>>,
+    /// Limits that were added to a fork, and bind it alone.
+    added: Option<Box<Declared>>,
     pub(super) learner: Option<Box<Learner>>,
     pub(super) shared: Option<Box<Shared>>,
     /// Whether its declared limits are also those of other models.
@@ -63,6 +65,7 @@ impl Limiter {
     pub(super) fn new() -> Self {
         Self {
             declared: None,
+            added: None,
             learner: None,
             shared: None,
             has_common_limits: false,
@@ -86,6 +89,14 @@ impl Limiter {
             cap: self.cap,
             advertises: self.advertises,
             ..Self::new()
+        }
+    }
+
+    pub(super) fn declare(&mut self, resource: Resource, rate: Rate) {
+        if self.has_common_limits {
+            self.added.get_or_insert_default().add(resource, rate);
+        } else {
+            self.declared.get_or_insert_default().lock().add(resource, rate);
         }
     }
 
@@ -128,15 +139,19 @@ impl Limiter {
         let (mut wait, mut charged) = (learned, 0.0);
         if let Some(declared) = &self.declared {
             let mut declared = declared.lock();
-            demand.cost.map_or(Ok(()), |cost| self.check_size(cost, &declared))?;
+            if let Some(cost) = demand.cost {
+                self.check_size(cost, &declared)?;
+                self.added.iter().try_for_each(|added| self.check_size(cost, added))?;
+            }
             charged = self.charge(demand.cost);
             let since = self.waiting.map_or(now.get(), |(.., since)| since);
             // A head that is held anyway must not claim a turn that it cannot use.
             if learned.is_none() && !(demand.is_newcomer && self.waiting.is_some()) {
-                wait = declared
-                    .check(charged, (!demand.is_newcomer).then_some(since), now.get())
-                    .err()
-                    .map(|(at, r)| (at, Wait::Declared(r)));
+                let check =
+                    |limits: &mut Declared, since| limits.check(charged, since, now.get()).err();
+                wait = (self.added.as_mut().and_then(|added| check(added, None)))
+                    .or_else(|| check(&mut declared, (!demand.is_newcomer).then_some(since)))
+                    .map(|(at, resource)| (at, Wait::Declared(resource)));
                 if spend && wait.is_none() && self.shared.is_none() {
                     declared.spend(charged, now.get());
                 }
@@ -221,6 +236,7 @@ impl Limiter {
     /// Gives back the turn of a request that a layer below refused.
     pub(super) fn take_back(&mut self, ticket: Ticket, now: &Now) {
         self.declared.iter().for_each(|declared| declared.lock().take_back(ticket.at));
+        self.added.iter_mut().for_each(|added| added.take_back(ticket.at));
         if let (Some(shared), Some(lease)) = (&mut self.shared, ticket.lease) {
             shared.take_back(lease, now.get());
         }
@@ -235,7 +251,10 @@ impl Limiter {
 
     fn amend(&mut self, ticket: Ticket, charge: f64, now: &Now) {
         if let Some(declared) = self.declared.as_ref().filter(|_| charge != ticket.charged) {
-            declared.lock().amend(charge - ticket.charged, ticket.at, now.get());
+            let amend =
+                |limits: &mut Declared| limits.amend(charge - ticket.charged, ticket.at, now.get());
+            amend(&mut declared.lock());
+            self.added.as_deref_mut().map(amend);
             if let Some(shared) = &mut self.shared {
                 shared.refund(ticket.lease, ticket.charged - charge, now.get());
             }
@@ -256,6 +275,7 @@ impl Policy for Limiter {
     fn admit(&mut self, demand: &Demand, now: &Now) -> Result<Ticket, Hold> {
         let charged = self.decide(demand, true, now)?;
         self.waiting = None;
+        self.added.iter_mut().for_each(|added| added.spend(charged, now.get()));
         let learner = self.learner.as_mut();
         let mut learned = learner.map(|l| l.spend(demand.cost, &self.estimator, now.get()));
         let lease = self.shared.as_mut().and_then(|shared| shared.spend(charged, now.get()));
@@ -292,6 +312,7 @@ impl Policy for Limiter {
         // Limits that a fork shares outlive this limiter.
         let own = self.declared.as_ref().filter(|declared| Arc::strong_count(declared) == 1);
         own.is_none_or(|declared| declared.lock().is_refilled(now.get()))
+            && self.added.as_mut().is_none_or(|added| added.is_refilled(now.get()))
             && self.learner.as_mut().is_none_or(|learner| {
                 let is_full = |limit: &super::Learned| limit.available >= limit.burst * 0.99;
                 learner.in_flight == 0 && learner.learned(now.get()).iter().all(is_full)

@@ -99,8 +99,20 @@ impl Blind {
     /// keeps us silent for longer than `cap`.
     #[inline]
     pub(super) fn next(&mut self, cap: Duration, now: Instant) -> Option<Instant> {
-        let by_guess = self.next_by_guess(now)?;
-        Some(by_guess.min(after(self.last_sent?, cap))).filter(|at| *at > now)
+        let by_guess = self.next_by_guess(cap, now)?;
+        let latest = after(self.last_sent?, cap);
+        if latest > now {
+            return Some(by_guess.min(latest));
+        }
+        if let Mode::Paced(pace) = &mut self.mode {
+            pace.raise_to(1.0 / cap.as_secs_f64(), now);
+        }
+        None
+    }
+
+    /// Whether nothing has been sent for `time`.
+    pub(super) fn is_silent_for(&self, time: Duration, now: Instant) -> bool {
+        self.last_sent.is_none_or(|last| now - last >= time)
     }
 
     /// For how long the server has refused everything.
@@ -109,12 +121,12 @@ impl Blind {
     }
 
     #[inline]
-    fn next_by_guess(&mut self, now: Instant) -> Option<Instant> {
+    fn next_by_guess(&mut self, cap: Duration, now: Instant) -> Option<Instant> {
         if let Some(volley) = self.volley {
             // Among other clients there are too many refusals to stop for each.
             let is_crowd = matches!(&self.mode, Mode::Paced(pace) if pace.crowd.is_some());
             let from = if is_crowd { volley.first.1 } else { self.last_sent? };
-            let complete = after(from, self.round_trip.silence());
+            let complete = after(from, self.round_trip.silence().min(cap));
             if now >= complete {
                 self.judge(volley, now);
             } else if !is_crowd {

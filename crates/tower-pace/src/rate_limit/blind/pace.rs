@@ -188,8 +188,15 @@ impl Pace {
     pub(super) fn on_report(&mut self, is_unused: bool, now: Instant) {
         let Some(crowd) = &mut self.crowd else { return };
         let rate = crowd.on_report(self.belief.rate, is_unused);
-        if rate > std::mem::replace(&mut self.belief.rate, rate) {
+        self.raise_to(rate, now);
+    }
+
+    pub(super) fn raise_to(&mut self, rate: f64, now: Instant) {
+        let rate = rate.min(RATES.1);
+        if rate > self.belief.rate {
+            self.belief.rate = rate;
             self.bucket.resize(capacity(0.0, rate), rate, now);
+            self.bucket.set(self.bucket.level(now).max(0.0), now);
         }
     }
 

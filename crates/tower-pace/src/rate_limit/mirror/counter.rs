@@ -43,7 +43,7 @@ const MAX_FACTOR: f64 = 256.0;
 
 const MIN_FACTOR: f64 = 0.02;
 
-/// A report that is off by this share of the limit is believed only after this many like it.
+/// A report that is off by this share of the limit is ignored, but at most this many in a row.
 const IMPLAUSIBLE: f64 = 0.3;
 const MAX_DOUBTS: u8 = 2;
 
@@ -57,6 +57,7 @@ pub(super) struct Mirror {
     was_steady: bool,
     latest: Report,
     is_settled: bool,
+    has_estimates: bool,
     /// Reports in a row that were not believed. `None` before the first report.
     doubts: Option<u8>,
     /// What we sent between the latest report and the one that is being read.
@@ -89,6 +90,7 @@ impl Mirror {
             was_steady: false,
             latest: *report,
             is_settled: false,
+            has_estimates: unreported.iter().any(|sent| sent.cost.is_some()),
             doubts: None,
             covered: Spent::default(),
             covered_requests: 0.0,
@@ -129,12 +131,14 @@ impl Mirror {
         self.drain.charging()
     }
 
-    /// A request with no estimate counts as one unit, and the drain shows what that is in tokens.
+    /// Where no request has an estimate, each counts as one unit, and the drain shows what that is
+    /// in tokens.
     #[inline]
     fn spent(&self, cost: Option<Cost>, estimator: &Estimator) -> Spent {
         let tokens = cost.map(|cost| estimator.expect(cost));
         match (self.resource, tokens) {
-            (Resource::Requests, _) | (_, None) => [1.0; 3],
+            (Resource::Requests, _) => [1.0; 3],
+            (_, None) => [f64::from(!self.has_estimates); 3],
             (Resource::Tokens, Some(tokens)) => Charging::ALL.map(|way| tokens.charge(way)),
             (Resource::InputTokens, Some(tokens)) => [tokens.input; 3],
             (Resource::OutputTokens, Some(tokens)) => [tokens.output; 3],
@@ -154,7 +158,8 @@ impl Mirror {
     fn weight(&self, cost: Option<Cost>, estimator: &Estimator) -> f64 {
         let factor =
             if self.is_blind(cost) { self.drain.factor() } else { self.drain.even_factor() };
-        self.drain.pick(self.spent(cost, estimator)) * factor
+        // The server takes no more than the whole limit, whatever we expect.
+        self.drain.pick(self.spent(cost, estimator)).min(self.latest.limit) * factor
     }
 
     /// What a steady limit is not drawn below, by requests of `amount`.
@@ -166,7 +171,7 @@ impl Mirror {
 
     #[inline]
     fn is_blind(&self, cost: Option<Cost>) -> bool {
-        cost.is_none() && self.resource != Resource::Requests
+        cost.is_none() && self.resource != Resource::Requests && !self.has_estimates
     }
 
     #[inline]
@@ -176,6 +181,9 @@ impl Mirror {
         estimator: &Estimator,
         now: Instant,
     ) -> Option<Instant> {
+        if demand.cost.is_some() && self.is_blind(None) {
+            return None;
+        }
         let amount = self.amount(demand.cost, estimator);
         // Only the server can say that a request will never fit, and asking it costs no quota.
         if amount > self.latest.limit && !demand.is_repeat {
@@ -196,6 +204,10 @@ impl Mirror {
 
     #[inline]
     pub(super) fn spend(&mut self, cost: Option<Cost>, estimator: &Estimator, now: Instant) {
+        if cost.is_some() && self.is_blind(None) {
+            // What the drain has learned is tokens for each request, and no longer applies.
+            (self.has_estimates, self.drain) = (true, Drain::new(self.charging()));
+        }
         let weight = self.weight(cost, estimator);
         match &mut self.counter {
             Counter::Steady(steady) => steady.bucket.take(weight, now),

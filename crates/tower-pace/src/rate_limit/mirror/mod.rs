@@ -34,7 +34,7 @@ use crate::{
 const MAX_MIRRORS: usize = 16;
 
 /// Requests in flight beyond this many are not counted against an older report.
-const MAX_UNREPORTED: usize = 1 << 20;
+const MAX_UNREPORTED: usize = 1 << 18;
 
 /// A report is applied by going through all that was sent after it. To keep the work per request
 /// constant, each request pays for this many steps, and a report that is not paid for is skipped.
@@ -81,6 +81,7 @@ pub(super) struct Mirrors {
     /// The number of the first of `unreported`.
     first_unreported: u64,
     steps: usize,
+    forced_at: Option<Instant>,
     clock: ServerClock,
     timing: Timing,
     /// Refusals that the mirrors should have foreseen, fading with each request.
@@ -131,7 +132,7 @@ impl Mirrors {
         self.unreported.push_back(Sent { at: now, cost, is_void: false });
         self.misses *= MISS_MEMORY;
         self.steps = (self.steps + STEPS_PER_REQUEST).min(MAX_UNREPORTED);
-        if self.unreported.len() > MAX_UNREPORTED {
+        if self.unreported.len() >= MAX_UNREPORTED {
             self.cover(self.first_unreported, estimator);
         }
     }
@@ -176,7 +177,10 @@ impl Mirrors {
         let later = (sent - 1 - attempt.number) as usize;
         match self.steps.checked_sub(later) {
             Some(steps) => self.steps = steps,
-            None if attempt.was_refused => {}
+            // One refusal in each round trip is news enough to read regardless.
+            None if attempt.was_refused && self.forced_at.is_none_or(|at| attempt.sent >= at) => {
+                self.forced_at = Some(now)
+            }
             None => return,
         }
         if let Some(date) = quotas.date() {

@@ -43,7 +43,7 @@ impl Steady {
         self.changes > MAX_CHANGES
     }
 
-    /// Whether the report fits the period so far. One that does not counts only if the next agrees.
+    /// Whether the report fits the period so far. The first in a row that does not is ignored.
     pub(super) fn believes(&mut self, report: &Report, now: Instant) -> bool {
         let (low, high) = period_range(report, now);
         let (known_low, known_high) = self.period;

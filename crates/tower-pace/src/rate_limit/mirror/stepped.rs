@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Report;
+use super::{Report, clock::ResetSpan};
 use crate::{
     ramp::JITTER,
     rate_limit::log::Log,
@@ -92,6 +92,14 @@ impl Stepped {
     }
 
     fn learn_period(&mut self, report: &Report) {
+        // A reset never moves much earlier, unless the one that we learned from was wrong.
+        let half_period = self.ours.window() / 2;
+        let is_earlier =
+            |(new, old): (ResetSpan, Instant)| old - new.latest > half_period + seconds(2.0);
+        if report.reset.zip(self.reset).is_some_and(is_earlier) {
+            self.ours.set_window(seconds(1.0 + JITTER));
+            (self.reset, self.longest_reset, self.false_dawns) = (None, 0.0, 0);
+        }
         let mut period = report.window.unwrap_or(0.0);
         if let Some(reset) = report.reset.filter(|_| report.window.is_none()) {
             period = (reset.earliest - report.sent).as_secs_f64().ceil();
