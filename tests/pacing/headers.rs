@@ -217,3 +217,10 @@ async fn one_wrong_reset_does_not_shut_us_out_for_long() {
     }
     assert!(start.elapsed() < secs(16.0), "{:?}", start.elapsed());
 }
+
+#[test]
+fn a_burst_that_arrives_in_any_order_and_is_answered_together_is_counted_right() {
+    let provider = provider().latency(secs(1.0)).latency_spread(0.0).dialect(Dialect::GitHub);
+    let trial = Trial::new(provider.limit(per(160, 4.0).fixed_window()), 800);
+    Trial { concurrency: 128, ..trial }.expect(2.5, 1.1);
+}

@@ -15,6 +15,10 @@ const FIRST_RATE: f64 = 230.0;
 /// beside what has been served.
 const MANY: f64 = 800.0;
 
+/// The first requests wait for DNS and handshakes and then arrive together, so the rate starts at
+/// this share and takes this many seconds to come up.
+const WARM_UP: (f64, f64) = (0.12, 0.4);
+
 /// Requests that may leave at once with nothing known.
 const FIRST_BURST: f64 = 4.0;
 
@@ -30,6 +34,8 @@ pub(crate) const JITTER: f64 = 0.02;
 #[derive(Debug)]
 pub(crate) struct Ramp {
     first_rate: f64,
+    /// The share of the rate that applies so far.
+    warmth: f64,
     level: f64,
     burst: f64,
     at: Option<Instant>,
@@ -37,7 +43,13 @@ pub(crate) struct Ramp {
 
 impl Default for Ramp {
     fn default() -> Self {
-        Self { first_rate: FIRST_RATE, level: FIRST_BURST, burst: FIRST_BURST, at: None }
+        Self {
+            first_rate: FIRST_RATE,
+            warmth: WARM_UP.0,
+            level: FIRST_BURST,
+            burst: FIRST_BURST,
+            at: None,
+        }
     }
 }
 
@@ -46,10 +58,10 @@ impl Ramp {
     #[inline]
     pub(crate) fn next(&mut self, in_flight: usize, now: Instant) -> Option<Instant> {
         let in_flight = in_flight as f64;
-        let rate = self.first_rate + in_flight * in_flight / (in_flight + MANY);
-        let elapsed = now - self.at.replace(now).unwrap_or(now);
-        self.level =
-            (self.level + rate * elapsed.as_secs_f64()).min(self.burst + rate * TIMER_SLACK);
+        let elapsed = (now - self.at.replace(now).unwrap_or(now)).as_secs_f64();
+        self.warmth = (self.warmth + elapsed / WARM_UP.1).min(1.0);
+        let rate = self.warmth * self.first_rate + in_flight * in_flight / (in_flight + MANY);
+        self.level = (self.level + rate * elapsed).min(self.burst + rate * TIMER_SLACK);
         (self.level < 1.0).then(|| after(now, seconds((1.0 - self.level) / rate).max(TICK)))
     }
 

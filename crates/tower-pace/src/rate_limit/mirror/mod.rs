@@ -169,7 +169,7 @@ impl Mirrors {
             return;
         }
         let sent = self.first_unreported + self.unreported.len() as u64;
-        if !attempt.was_refused && self.timing.observe(attempt.number, quotas) {
+        if !attempt.was_refused && self.timing.observe(attempt.number, quotas, now) {
             attempt = Returned { number: sent - 1, sent: now, ..attempt };
         } else if attempt.number < self.first_unreported {
             return;

@@ -3,7 +3,9 @@
 //! A counter moves little from one moment to the next. So reports that were taken on admission
 //! are smooth in the order sent, and those taken for the response are smooth in the order received.
 
-use crate::signal::Quotas;
+use tokio::time::Instant;
+
+use crate::{ramp::JITTER, signal::Quotas};
 
 /// Reports are remembered for this many requests, to meet those of their neighbours.
 const REMEMBERED: usize = 128;
@@ -19,8 +21,8 @@ const EVIDENCE: u32 = 10;
 
 #[derive(Debug, Default)]
 pub(super) struct Timing {
-    /// The number and the level of recent requests, by number.
-    by_number: Vec<(u64, f64)>,
+    /// The number, the level and the time of receipt of recent requests, by number.
+    by_number: Vec<Option<(u64, f64, Instant)>>,
     last_received: Option<f64>,
     /// The mean logarithm of the step between neighbours in each order, which one wild report
     /// hardly moves.
@@ -46,7 +48,7 @@ impl Timing {
     /// Takes in the report that came with the answer to request `number`, and says whether
     /// reports describe the moment of the response.
     #[inline]
-    pub(super) fn observe(&mut self, number: u64, quotas: &Quotas) -> bool {
+    pub(super) fn observe(&mut self, number: u64, quotas: &Quotas, now: Instant) -> bool {
         let shares =
             quotas.iter().filter_map(|q| Some(q.remaining? as f64 / q.limit?.max(1) as f64));
         let level: f64 = shares.sum();
@@ -56,14 +58,17 @@ impl Timing {
             return self.is_at_response;
         }
         let step = |other: f64| ((level - other).abs() + grain).ln();
-        self.by_number.resize(REMEMBERED, (u64::MAX / 2, 0.0));
+        self.by_number.resize(REMEMBERED, None);
         for neighbour in [number.wrapping_sub(1), number + 1] {
-            let (known, its_level) = self.by_number[neighbour as usize % REMEMBERED];
-            if known == neighbour {
+            if let Some((known, its_level, received)) = self.by_number[neighbour as usize % REMEMBERED]
+                && known == neighbour
+                // Two that came back together may only have overtaken each other.
+                && (now - received).as_secs_f64() > 2.0 * JITTER
+            {
                 self.sent.add(step(its_level));
             }
         }
-        self.by_number[number as usize % REMEMBERED] = (number, level);
+        self.by_number[number as usize % REMEMBERED] = Some((number, level, now));
         if let Some(last) = self.last_received.replace(level) {
             self.received.add(step(last));
         }
