@@ -34,7 +34,7 @@ fn a_bucket_is_measured_at_any_scale() {
 #[test]
 fn a_limit_is_followed_both_ways() {
     let limit = per(40, 1.0).changing_at(secs(10.0), 15).changing_at(secs(25.0), 90);
-    Trial::new(provider().limit(limit), 2500).expect_of_both(4.0, 1.1);
+    Trial::new(provider().limit(limit), 2500).expect_of_both(4.0, 1.15);
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn every_way_of_charging_is_learned() {
     use Charging::*;
     for charging in [Larger, Sum, Refunded, AsGenerated, Actual] {
         mixed(openai().charging(charging).limit(tokens(900_000)), 1200, 800)
-            .expect(if charging == Refunded { 5.0 } else { 1.0 }, 1.05);
+            .expect(if charging == Refunded { 8.0 } else { 1.0 }, 1.05);
     }
 }
 

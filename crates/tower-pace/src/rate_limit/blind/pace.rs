@@ -133,7 +133,7 @@ impl Belief {
         let cycle = cycle.clamp(FIRST_CYCLE, FULL_CYCLE + rate * price);
         // The mean over a steep climb may be far below its end.
         let is_guess = is_guess || (rate > 2.0 * prior.rate && !has_rested);
-        let surprises = prior.surprises * 0.8 + f64::from(done < 0.5);
+        let surprises = prior.surprises * 0.8 + f64::from(done < 0.5 && run < prior.cycle);
         Self { rate, sprint, cycle, progress: 0.0, rounds: prior.rounds + 1.0, surprises, is_guess }
     }
 
