@@ -142,6 +142,7 @@ impl Learner {
     /// Takes in that it has a `share` of a fleet's traffic, and that another has
     /// read a limit of `reported` requests a second from headers.
     pub(super) fn join(&mut self, share: f64, reported: Option<f64>) {
+        self.mirrors.sharers = Some(1.0 / share);
         self.ramp.divide(share, reported.filter(|_| self.mirrors.is_empty()));
     }
 

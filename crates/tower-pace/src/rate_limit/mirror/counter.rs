@@ -52,6 +52,8 @@ pub(super) struct Mirror {
     pub(super) resource: Resource,
     scope: u64,
     pub(super) silent_answers: u32,
+    /// How many are known to draw on the limit, ourselves included.
+    pub(super) sharers: f64,
     counter: Counter,
     /// The counter was taken to be steady and was not, so it is not taken to be again.
     was_steady: bool,
@@ -86,6 +88,7 @@ impl Mirror {
             resource: quota.resource,
             scope: quota.scope,
             silent_answers: 0,
+            sharers: 1.0,
             counter: Counter::Steady(Steady::new(report.limit)),
             was_steady: false,
             latest: *report,
@@ -321,6 +324,7 @@ impl Mirror {
         self.is_settled = !is_first && report.limit == self.latest.limit;
         (self.latest, self.doubts) = (report, Some(0));
         self.caution *= CAUTION_MEMORY;
+        self.drain.expect(self.sharers);
         self.anchor(cost, later, estimator, now);
     }
 

@@ -57,6 +57,15 @@ impl Drain {
         }
     }
 
+    /// Takes in that we are one of `sharers`, which counts until the reports can show it.
+    pub(super) fn expect(&mut self, sharers: f64) {
+        let expected =
+            1.0 + (sharers - 1.0) * (1.0 - self.requests / (3.0 * MEMORY_REQUESTS)).max(0.0);
+        if expected > self.factor.max(1.0) {
+            (self.factor, self.even_factor) = (expected, expected);
+        }
+    }
+
     /// The way of charging that explains the reports best.
     pub(super) fn charging(&self) -> Charging {
         Charging::ALL[self.best]

@@ -80,6 +80,8 @@ pub(super) struct Mirrors {
     unreported: VecDeque<Sent>,
     /// The number of the first of `unreported`.
     first_unreported: u64,
+    /// How many replicas are known to draw on the same limits, ourselves included.
+    pub(super) sharers: Option<f64>,
     steps: usize,
     forced_at: Option<Instant>,
     clock: ServerClock,
@@ -192,6 +194,7 @@ impl Mirrors {
         self.cover(attempt.number, estimator);
         let clock = &self.clock;
         self.mirrors.retain_mut(|mirror| {
+            mirror.sharers = self.sharers.unwrap_or(1.0);
             let quota = quotas.iter().find(|quota| mirror.is_of(quota));
             match quota.and_then(|quota| read(quota, mirror.limit(), attempt, clock, now)) {
                 Some(report) => {
