@@ -224,3 +224,10 @@ fn a_burst_that_arrives_in_any_order_and_is_answered_together_is_counted_right()
     let trial = Trial::new(provider.limit(per(160, 4.0).fixed_window()), 800);
     Trial { concurrency: 128, ..trial }.expect(2.5, 1.1);
 }
+
+#[test]
+fn the_probes_after_an_outage_do_not_mislead_the_mirror() {
+    let provider = openai().latency(secs(1.0)).latency_spread(0.0).limit(per(80, 1.0));
+    let trial = Trial::new(provider.outage(secs(3.0)..secs(11.0), Outage::Unavailable), 800);
+    Trial { concurrency: 128, ..trial }.expect(5.5, 1.12);
+}

@@ -129,11 +129,8 @@ impl Learner {
                 }
                 self.blind.void(at);
             }
-            Fate::Uncounted => {
-                // Its quota is not given back at once, which would speed us up as the server fails.
-                self.mirrors.leave_out(attempt);
-                self.blind.void(at);
-            }
+            // The mirrors give nothing back for it, which would speed us up as the server fails.
+            Fate::Uncounted => self.blind.void(at),
             Fate::Unknown => {}
         }
         None

@@ -139,17 +139,11 @@ impl Mirrors {
         }
     }
 
-    /// Has later reports leave out an attempt that the server did not count. Says whether no
-    /// report has covered it yet.
-    pub(super) fn leave_out(&mut self, attempt: Returned) -> bool {
-        let index = attempt.number.checked_sub(self.first_unreported);
-        let unreported = index.and_then(|index| self.unreported.get_mut(index as usize));
-        unreported.map(|sent| sent.is_void = true).is_some()
-    }
-
     /// Gives back what was spent on an attempt that the server did not count.
     pub(super) fn void(&mut self, attempt: Returned, estimator: &Estimator, now: Instant) {
-        let is_unreported = self.leave_out(attempt);
+        let index = attempt.number.checked_sub(self.first_unreported);
+        let unreported = index.and_then(|index| self.unreported.get_mut(index as usize));
+        let is_unreported = unreported.map(|sent| sent.is_void = true).is_some();
         for mirror in &mut self.mirrors {
             mirror.refund(attempt, is_unreported, estimator, now);
         }
@@ -171,7 +165,7 @@ impl Mirrors {
             return;
         }
         let sent = self.first_unreported + self.unreported.len() as u64;
-        if !attempt.was_refused && self.timing.observe(attempt.number, quotas, now) {
+        if !attempt.was_refused && self.timing.observe(attempt.number, quotas, now - attempt.sent) {
             attempt = Returned { number: sent - 1, sent: now, ..attempt };
         } else if attempt.number < self.first_unreported {
             return;

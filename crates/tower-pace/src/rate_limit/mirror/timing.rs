@@ -3,7 +3,7 @@
 //! A counter moves little from one moment to the next. So reports that were taken on admission
 //! are smooth in the order sent, and those taken for the response are smooth in the order received.
 
-use tokio::time::Instant;
+use std::time::Duration;
 
 use crate::{ramp::JITTER, signal::Quotas};
 
@@ -21,8 +21,8 @@ const EVIDENCE: u32 = 10;
 
 #[derive(Debug, Default)]
 pub(super) struct Timing {
-    /// The number, the level and the time of receipt of recent requests, by number.
-    by_number: Vec<Option<(u64, f64, Instant)>>,
+    /// The number, the level and the latency of recent requests, by number.
+    by_number: Vec<Option<(u64, f64, Duration)>>,
     last_received: Option<f64>,
     /// The mean logarithm of the step between neighbours in each order, which one wild report
     /// hardly moves.
@@ -48,7 +48,7 @@ impl Timing {
     /// Takes in the report that came with the answer to request `number`, and says whether
     /// reports describe the moment of the response.
     #[inline]
-    pub(super) fn observe(&mut self, number: u64, quotas: &Quotas, now: Instant) -> bool {
+    pub(super) fn observe(&mut self, number: u64, quotas: &Quotas, latency: Duration) -> bool {
         let shares =
             quotas.iter().filter_map(|q| Some(q.remaining? as f64 / q.limit?.max(1) as f64));
         let level: f64 = shares.sum();
@@ -60,15 +60,15 @@ impl Timing {
         let step = |other: f64| ((level - other).abs() + grain).ln();
         self.by_number.resize(REMEMBERED, None);
         for neighbour in [number.wrapping_sub(1), number + 1] {
-            if let Some((known, its_level, received)) = self.by_number[neighbour as usize % REMEMBERED]
+            if let Some((known, its_level, its_latency)) = self.by_number[neighbour as usize % REMEMBERED]
                 && known == neighbour
-                // Two that came back together may only have overtaken each other.
-                && (now - received).as_secs_f64() > 2.0 * JITTER
+                // Two that took equally long are neighbours in both orders, and cannot tell them apart.
+                && latency.abs_diff(its_latency).as_secs_f64() > 2.0 * JITTER
             {
                 self.sent.add(step(its_level));
             }
         }
-        self.by_number[number as usize % REMEMBERED] = Some((number, level, now));
+        self.by_number[number as usize % REMEMBERED] = Some((number, level, latency));
         if let Some(last) = self.last_received.replace(level) {
             self.received.add(step(last));
         }
