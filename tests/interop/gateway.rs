@@ -211,3 +211,20 @@ async fn the_retry_layer_replays_axums_body() {
     assert_eq!(response.status(), 200);
     assert_eq!(tower_pace::Body::new(response.into_body()).bytes().await.unwrap(), "one two");
 }
+
+#[tokio::test]
+async fn an_error_that_quotes_the_key_does_not_give_it_to_the_caller() {
+    let quoting = async |headers: http::HeaderMap| {
+        let key = headers["authorization"].to_str().unwrap().to_owned();
+        (StatusCode::UNAUTHORIZED, [("x-seen", key.clone())], format!("{key} is revoked"))
+    };
+    let upstream = serve(Router::new().fallback(quoting)).await;
+    let gateway = Gateway::new(settings().build().unwrap(), &upstream).unwrap();
+    let origin = serve(Router::new().fallback_service(gateway.api_key("sk-secret").unwrap())).await;
+
+    let response = exchange(&origin, "GET /models", "").await;
+    assert!(
+        response.ends_with("Bearer [key] is revoked") && !response.contains("secret"),
+        "{response}"
+    );
+}

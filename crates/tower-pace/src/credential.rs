@@ -30,11 +30,11 @@ pub(crate) fn key_value(header: &HeaderName, key: &str) -> Result<HeaderValue, I
 
 /// Response extension: the key that a route put on the request, so that errors can leave it out.
 #[derive(Clone, Debug)]
-#[cfg_attr(not(feature = "llm"), expect(dead_code))]
+#[cfg_attr(not(any(feature = "axum", feature = "llm")), expect(dead_code))]
 pub(crate) struct SentKey(pub(crate) HeaderValue);
 
 /// `text` without the key that `value` carries.
-#[cfg(feature = "llm")]
+#[cfg(any(feature = "axum", feature = "llm"))]
 pub(crate) fn redact(text: &str, value: Option<&HeaderValue>) -> String {
     /// Anything shorter is a placeholder for a local server, and would match ordinary words.
     const SHORTEST_KEY: usize = 6;

@@ -14,7 +14,7 @@ use http::{
 };
 use tower::{Service, ServiceExt};
 
-use super::{answer, hop, problem};
+use super::{answer, hop, problem, redact::without_keys};
 use crate::{
     Body, InvalidSetting,
     credential::key_value,
@@ -81,7 +81,8 @@ impl Gateway {
         Ok(self.header(header, value))
     }
 
-    /// Sends this header, in place of any of that name that the caller sent.
+    /// Sends this header, in place of any of that name that the caller sent. A sensitive value is
+    /// kept out of the upstream's errors, as a key is.
     #[must_use]
     pub fn header(mut self, name: HeaderName, value: HeaderValue) -> Self {
         Arc::make_mut(&mut self.route).headers.insert(name, value);
@@ -111,7 +112,7 @@ impl Route {
         let mut response = call.await.unwrap_or_else(|e| answer(&e, StatusCode::BAD_GATEWAY));
         *response.version_mut() = Version::default();
         hop::clean_response(response.headers_mut());
-        response
+        without_keys(response, &self.headers).await
     }
 
     fn target(&self, asked: &Uri) -> Option<Uri> {

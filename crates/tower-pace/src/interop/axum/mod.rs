@@ -2,6 +2,7 @@
 
 mod gateway;
 mod hop;
+mod redact;
 
 use std::time::Duration;
 
