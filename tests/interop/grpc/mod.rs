@@ -18,7 +18,7 @@ use tower_pace::{
     marks::Repeatable,
 };
 
-use self::server::{ECHO, SILENT, Script};
+use self::server::{ABRUPT, ECHO, SILENT, Script};
 use crate::support::{closed_port, quickly, soon};
 
 const PUSHBACK: &str = "grpc-retry-pushback-ms";
@@ -210,4 +210,16 @@ async fn a_paced_channel_gets_every_call_through_a_guarded_server_once() {
 
     soon(join_all((0..60).map(async |_| client.clone().check(about("")).await.unwrap()))).await;
     assert_eq!(script.calls(), 60);
+}
+
+#[tokio::test]
+async fn a_status_in_trailers_before_any_message_is_obeyed() {
+    for (status, calls) in [(pushing_back("1"), 2), (Status::resource_exhausted("may have run"), 1)]
+    {
+        let script = Script::failing([status]);
+        let first = soon(async {
+            retrying(script.serve()).watch(about(ABRUPT)).await?.into_inner().message().await
+        });
+        assert_eq!((first.await.is_ok(), script.calls()), (calls == 2, calls));
+    }
 }

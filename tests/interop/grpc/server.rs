@@ -27,6 +27,9 @@ pub(super) const ECHO: &str = "/test.Echo/Echo";
 /// A `service` for which `Check` never answers and `Watch` goes silent after one message.
 pub(super) const SILENT: &str = "silent";
 
+/// A `service` for which `Watch` sends its headers and then fails, with no message.
+pub(super) const ABRUPT: &str = "abrupt";
+
 /// Fails the first calls with the given statuses, and keeps the metadata of every call.
 #[derive(Clone, Default)]
 pub(super) struct Script {
@@ -117,7 +120,8 @@ impl Health for Script {
     ) -> Result<Response<Self::WatchStream>, Status> {
         let failure = self.next(request.metadata()).err().map(Err);
         let silence = stream::pending().take(usize::from(request.get_ref().service == SILENT));
-        let first = stream::iter([Ok(HealthCheckResponse::default())]);
+        let is_abrupt = failure.is_some() && request.get_ref().service == ABRUPT;
+        let first = stream::iter((!is_abrupt).then(|| Ok(HealthCheckResponse::default())));
         Ok(Response::new(first.chain(stream::iter(failure)).chain(silence).boxed()))
     }
 }

@@ -213,6 +213,14 @@ impl<B> Peeked<B> {
         }
     }
 
+    /// The trailers that the body will end in, if reading ahead reached them.
+    pub fn trailers(&self) -> Option<&HeaderMap> {
+        match &self.read()?.tail {
+            Tail::Trailers(trailers) => Some(trailers),
+            _ => None,
+        }
+    }
+
     const fn read(&self) -> Option<&Buffered<B>> {
         match &self.state {
             State::Untouched { .. } => None,

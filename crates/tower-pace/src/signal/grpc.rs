@@ -6,6 +6,8 @@ use http::{HeaderMap, header};
 
 use super::{Delivery, Signal, Verdict, value};
 
+const PUSHBACK: &str = "grpc-retry-pushback-ms";
+
 const OK: u8 = 0;
 const UNKNOWN: u8 = 2;
 const DEADLINE_EXCEEDED: u8 = 4;
@@ -36,7 +38,7 @@ impl Signal {
             _ => Verdict::Fatal,
         });
         let retryable = matches!(signal.verdict, Verdict::Throttled | Verdict::Transient);
-        let Some(pushback) = trailers.get("grpc-retry-pushback-ms").filter(|_| retryable) else {
+        let Some(pushback) = trailers.get(PUSHBACK).filter(|_| retryable) else {
             return Some(signal);
         };
         let millis = value::text(pushback).and_then(|millis| millis.parse::<i32>().ok());
@@ -51,6 +53,9 @@ impl Signal {
 
 /// `RESOURCE_EXHAUSTED` is also the answer to a message "larger than max", which no wait cures.
 fn is_about_size(trailers: &HeaderMap) -> bool {
-    let message = trailers.get("grpc-message").and_then(value::text);
-    message.is_some_and(|message| message.contains("large") || message.contains("size"))
+    let text = trailers.get("grpc-message").and_then(value::text).unwrap_or_default();
+    let text = text.to_ascii_lowercase();
+    let has = |words: &[&str]| words.iter().any(|word| text.contains(word));
+    !trailers.contains_key(PUSHBACK)
+        && (has(&["large"]) || (has(&["size"]) && has(&["message", "metadata", "header"])))
 }
