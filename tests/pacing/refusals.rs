@@ -1,8 +1,13 @@
 //! Limits that show only in refusals.
 
-use futures_util::future::join_all;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use futures_util::{StreamExt, future::join_all, stream};
 use http::{Request, Response, StatusCode};
-use tokio::time::Instant;
+use tokio::{sync::Semaphore, time::Instant};
 use tower::{Layer, ServiceExt, service_fn};
 use tower_pace::{Client, ConcurrencyLimitLayer, RateLimitLayer, rate_limit::Source};
 use tower_pace_sim::{Chat, RetryAfter};
@@ -118,4 +123,32 @@ async fn one_very_slow_refusal_does_not_set_the_pace() {
     let start = Instant::now();
     join_all((0..200).map(|_| service.clone().oneshot(Request::new(200)))).await;
     assert!(start.elapsed() < secs(900.0), "{:?}", start.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_queues_is_sent_no_more_than_it_answers_in_time() {
+    for (workers, seconds) in [(1, 10.0), (4, 45.0), (1, 100.0)] {
+        let (places, attempts) = (Arc::new(Semaphore::new(workers)), Arc::new(AtomicU32::new(0)));
+        let counted = Arc::clone(&attempts);
+        let queueing = service_fn(move |_: Request<_>| {
+            counted.fetch_add(1, Relaxed);
+            let places = Arc::clone(&places);
+            async move {
+                let _place = places.acquire().await;
+                tokio::time::sleep(secs(seconds)).await;
+                Response::builder().body(String::new())
+            }
+        });
+        let client = Client::builder().patience(secs(1e6)).build_over(queueing).unwrap();
+        let start = Instant::now();
+        let outcomes = stream::iter(0..1000).map(|id| client.send(Chat::new(id).request()));
+        let outcomes: Vec<_> = outcomes.buffer_unordered(256).collect().await;
+
+        let time = start.elapsed().as_secs_f64() / (1000.0 * seconds / workers as f64);
+        let lost = outcomes.iter().filter(|outcome| outcome.is_err()).count();
+        assert!(
+            lost == 0 && time < 1.05 && attempts.load(Relaxed) < 1400,
+            "{lost} {time} {attempts:?}"
+        );
+    }
 }

@@ -73,6 +73,7 @@ mod ramp;
 mod rejected;
 mod setting;
 mod time;
+mod timed_out;
 mod trail;
 
 pub use body::Body;

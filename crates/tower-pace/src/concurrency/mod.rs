@@ -1,5 +1,6 @@
 //! Limits the requests in flight, to a declared number or to one that it learns.
 
+mod backlog;
 mod body;
 mod shared;
 mod slots;
@@ -16,13 +17,14 @@ use self::{
     state::{Permit, Permits},
 };
 use crate::{
-    InvalidSetting,
+    BoxError, InvalidSetting,
     event::Event,
     fleet::{Link, Scope},
     gate::{Gate, Pass, Settings, gated_service},
     outcome::{self, Crowding, Outcome},
     setting::{literal, require},
     signal::{Quotas, Signal, Verdict},
+    timed_out::TimedOut,
 };
 
 /// A body of known length up to this size has left the server by the time that its head arrives.
@@ -81,6 +83,9 @@ impl ConcurrencyLimitLayer {
 
     /// Learns the server's number of slots from its refusals (429 or 503), and follows it up and
     /// down. Where the server has no such limit, neither has this, after a gentle start.
+    ///
+    /// A server that queues requests until a [`TimeoutLayer`](crate::TimeoutLayer) below ends them
+    /// is sent half as many as it answers in that time.
     pub fn adaptive() -> Self {
         let permits = Permits::new(usize::MAX, Some(Box::default()));
         Self { gate: Gate::new(permits, Settings::default()) }
@@ -157,22 +162,41 @@ gated_service!(ConcurrencyLimitLayer => ConcurrencyLimit, Permits, finish, Respo
 
 #[inline]
 fn finish<R: Body>(outcome: Outcome<R>, pass: &mut Pass<Permits>) -> Outcome<ResponseBody<R>> {
-    let mut response = outcome?;
+    let mut response = outcome.inspect_err(|error| learn_from_error(error, pass))?;
+    let mut answered = None;
     if let Some(&Permit::Request(Some(sent))) = pass.ticket() {
         let signal = Signal::of_response(&response);
         if is_refusal(&response, signal) {
             response = learn(response, signal, sent, pass)?;
         } else {
-            pass.gate().read(|state, _| state.policy.learned.as_mut().map(|s| s.on_answer(sent)));
+            answered = Some(sent);
         }
     }
     let body = response.body();
-    if body.is_end_stream() || body.size_hint().exact().is_some_and(|size| size <= SMALL_BODY) {
-        pass.resolve(|permits, _, now| permits.release(now));
-        return Ok(response.map(|body| ResponseBody::new(body, None)));
+    let has_ended =
+        body.is_end_stream() || body.size_hint().exact().is_some_and(|size| size <= SMALL_BODY);
+    pass.renew(|permits, _, now| {
+        if let (Some(slots), Some(sent)) = (&mut permits.learned, answered) {
+            slots.on_answer(sent, now);
+        }
+        if has_ended {
+            permits.release(now);
+        }
+        (!has_ended).then(|| permits.await_reader(now.get()))
+    });
+    let permit = (!has_ended).then(|| Box::new(pass.hand_on()));
+    Ok(response.map(|body| ResponseBody::new(body, permit)))
+}
+
+#[cold]
+fn learn_from_error(error: &BoxError, pass: &Pass<Permits>) {
+    if let (Some(TimedOut::Attempt), Some(&Permit::Request(Some(sent)))) =
+        (TimedOut::find(&**error), pass.ticket())
+    {
+        pass.gate().update(|state, now| {
+            state.policy.learned.iter_mut().for_each(|slots| slots.on_timeout(sent, now.get()));
+        });
     }
-    pass.renew(|permits, _, now| Some(permits.await_reader(now.get())));
-    Ok(response.map(|body| ResponseBody::new(body, Some(Box::new(pass.hand_on())))))
 }
 
 #[inline]

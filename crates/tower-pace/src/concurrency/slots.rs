@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::backlog::Backlog;
 use crate::{
     outcome::Crowding,
     ramp::{Ramp, RoundTrip},
-    time::after,
+    time::{Now, after},
 };
 
 /// Answers between probes of a confirmed limit. Each probe may cost one refusal.
@@ -29,6 +30,8 @@ pub(super) struct Sent {
     number: u64,
     /// The requests that were in flight before it.
     depth: usize,
+    /// The answers that had come by then.
+    answers: u64,
     emptied_ramp: bool,
 }
 
@@ -42,6 +45,7 @@ pub(super) struct Slots {
     most_served: usize,
     latest: Option<Episode>,
     guess: Option<Guess>,
+    backlog: Backlog,
 }
 
 /// Refusals of requests that were all sent before the first of them came back.
@@ -80,7 +84,7 @@ fn blur(depth: usize) -> usize {
 
 impl Slots {
     pub(super) fn limit(&self) -> Option<usize> {
-        self.guess.as_ref().map(|guess| guess.limit)
+        self.guess.iter().map(|guess| guess.limit).chain(self.backlog.limit()).min()
     }
 
     pub(super) fn confirmed(&self) -> Option<usize> {
@@ -91,6 +95,7 @@ impl Slots {
     #[inline]
     pub(super) fn check(&mut self, in_flight: usize, now: Instant) -> Result<(), Option<Instant>> {
         match &self.guess {
+            _ if self.backlog.limit().is_some_and(|limit| in_flight >= limit) => Err(None),
             None => self.ramp.next(in_flight, now).map_or(Ok(()), |at| Err(Some(at))),
             Some(guess) if in_flight < guess.limit => Ok(()),
             Some(guess) if in_flight > guess.limit && guess.confirmed => Err(None),
@@ -116,14 +121,19 @@ impl Slots {
             }
         }
         self.sent += 1;
-        Sent { at: now, number: self.sent, depth: in_flight, emptied_ramp }
+        Sent { at: now, number: self.sent, depth: in_flight, answers: self.answers, emptied_ramp }
     }
 
     #[inline]
-    pub(super) fn on_answer(&mut self, sent: Sent) {
+    pub(super) fn on_answer(&mut self, sent: Sent, now: &Now) {
+        self.backlog.on_answer(|| now.get() - sent.at);
         self.answers += 1;
         self.most_served = self.most_served.max(sent.depth);
         self.ramp.on_answer(sent.emptied_ramp);
+    }
+
+    pub(super) fn on_timeout(&mut self, sent: Sent, now: Instant) {
+        self.backlog.on_timeout(sent.depth, (self.answers - sent.answers) as usize, now - sent.at);
     }
 
     /// Judges a refusal, which is still one of those `in_flight`. `has_other_cause` means that the
