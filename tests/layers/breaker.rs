@@ -1,8 +1,8 @@
 use std::task::{Context, Poll};
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::join_all};
 use http::Request;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tower::{Layer, Service, ServiceExt};
 use tower_pace::{
     Body, BoxError, CircuitBreakerLayer, Reason, RetryLayer,
@@ -102,7 +102,7 @@ async fn callers_readied_together_cannot_all_be_probes() {
     sleep(secs(1)).await;
     let ready = (0..100).map(|_| service.clone().ready_oneshot().now_or_never().unwrap().unwrap());
     let calls = ready.collect::<Vec<_>>().into_iter().map(|mut clone| clone.call(get()));
-    let outcomes = futures_util::future::join_all(calls).await;
+    let outcomes = join_all(calls).await;
     assert_eq!(outcomes.iter().filter(|outcome| outcome.is_ok()).count(), 1);
     assert_eq!(api.count(), 2);
 }
@@ -204,4 +204,50 @@ async fn one_poisoned_request_cannot_keep_it_open() {
     sleep(secs(5)).await;
     service.series(1).await;
     assert!(api.now() <= secs(8), "{:?}", api.now());
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_always_fail_use_up_their_attempts_and_open_nothing() {
+    for reply in [status(500), status(504), error(std::io::ErrorKind::ConnectionReset)] {
+        for poisoned in [2, 9, 200] {
+            let reply = reply.clone();
+            let api =
+                Api::new(move |_, head| if head.uri == "/poison" { reply.clone() } else { ok() });
+            let breaker = CircuitBreakerLayer::new();
+            let service = (RetryLayer::new().seed(1), breaker.clone()).layer(api.clone());
+            join_all((0..poisoned).flat_map(|_| [to("/poison"), get()]).map(|r| service.send(r)))
+                .await;
+            assert_eq!((api.count(), breaker.handle().state()), (6 * poisoned, Closed));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_requests_wait_out_an_outage_of_500s() {
+    let start = Instant::now();
+    let api = Api::new(move |_, _| if start.elapsed() < secs(300) { status(500) } else { ok() });
+    let service = (RetryLayer::new().seed(1), CircuitBreakerLayer::new()).layer(api);
+    assert!(service.crowd(10).await.into_iter().all(|outcome| outcome.unwrap().status() == 200));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_failure_that_opens_it_does_not_take_a_lone_requests_last_attempt() {
+    let api = Api::new(|n, _| if n < 30 { status(503) } else { ok() });
+    let retry = RetryLayer::new().seed(1).max_attempts(10).unwrap();
+    let service = (retry, CircuitBreakerLayer::new()).layer(api);
+    assert_eq!(service.send(get()).await.unwrap().status(), 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_probe_is_not_lost_behind_a_backlog_longer_than_its_patience() {
+    let start = Instant::now();
+    let api = Api::new(move |n, _| match start.elapsed().as_secs() {
+        10..40 => status(503),
+        // Some fail once more when their turn has come at last.
+        1200.. if n % 7 == 0 => status(502),
+        _ => ok(),
+    });
+    let limiter = tower_pace::RateLimitLayer::per_minute(60);
+    let service = (RetryLayer::new().seed(1), limiter, CircuitBreakerLayer::new()).layer(api);
+    assert!(service.crowd(1500).await.into_iter().all(|outcome| outcome.unwrap().status() == 200));
 }

@@ -88,3 +88,14 @@ async fn limits_of_any_length_are_accepted() {
     let service = layers.layer(Api::script([status(500), ok().after(secs(1)).part(secs(1), "a")]));
     assert_eq!(service.send(get()).await.unwrap().into_body().bytes().await.unwrap(), "a");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_does_not_queue_behind_a_pause_that_outlasts_its_deadline() {
+    let api = Api::script([throttled(60), ok()]);
+    let layers = (RateLimitLayer::adaptive(), tower_pace::RetryAfterLayer::new());
+    let service = (DeadlineLayer::new(secs(30)), layers).layer(api.clone());
+    service.series(1).await;
+    assert_eq!(rejected(service.send(get()).await), (tower_pace::Reason::Paused, Some(secs(60))));
+    tokio::time::sleep(secs(40)).await;
+    assert_eq!(service.send(get()).await.unwrap().status(), 200);
+}

@@ -29,7 +29,7 @@ async fn each_retry_pause_and_breaker_change_is_logged_without_a_credential() {
         r#"pausing request_id="r1" attempt=1 delay=2s cause=throttled (429)"#,
         r#"retrying request_id="r1" attempt=1 delay=2s cause=throttled (429)"#,
         r#"request_id="r1" attempt=2 delay=250ms cause=transient (502) from=Closed to=Open"#,
-        r#"retrying request_id="r1" attempt=2 delay=1s cause=transient (502)"#,
+        r#"retrying request_id="r1" attempt=2 delay=0ns cause=transient (502)"#,
         r#"request_id="r1" attempt=3 from=Open to=HalfOpen"#,
         r#"request_id="r1" attempt=3 cause=success (200) from=HalfOpen to=Closed"#,
     ];

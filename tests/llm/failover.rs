@@ -302,3 +302,43 @@ async fn stopping_the_client_ends_those_who_wait_for_a_route() {
     assert!(errors.len() > 80);
     assert!(errors.iter().all(|error| error.rejected().unwrap().reason() == Reason::ShuttingDown));
 }
+
+/// Route 0 answers with `first`, given the request's body, and every other route with a success.
+fn first_route_answers(routes: usize, first: fn(&[u8]) -> u16) -> (Client, Arc<Mutex<usize>>) {
+    let attempts = Arc::new(Mutex::new(0));
+    let counted = Arc::clone(&attempts);
+    let transport = tower::service_fn(move |request: Request<Body>| {
+        let is_first = request.uri().host() == Some("0.test");
+        *counted.lock().unwrap() += usize::from(is_first);
+        async move {
+            let body = request.into_body().bytes().await?;
+            sleep(SECOND / 10).await;
+            status(if is_first { first(&body) } else { 200 })
+        }
+    });
+    (ordered(routes).retry(|retry| retry.seed(1)).build_over(transport).unwrap(), attempts)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_that_refuses_its_key_with_403_is_passed_over() {
+    let (client, attempts) = first_route_answers(2, |_| 403);
+    job(&client, 500).await;
+    assert!(*attempts.lock().unwrap() < 50, "{attempts:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_403_from_a_route_that_serves_others_is_the_requests_own() {
+    const FLAGGED: &str = r#"{"model":"sim","messages":[]}"#;
+    let (client, _) =
+        first_route_answers(2, |body| if body == FLAGGED.as_bytes() { 403 } else { 200 });
+    assert_eq!(ask(client.clone(), 0).await, 0);
+    let response = client.send(post("/v1/chat/completions", FLAGGED)).await.unwrap();
+    assert_eq!((response.status().as_u16(), served_by(&response)), (403, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_always_fail_use_up_their_attempts_and_bench_nothing() {
+    let (client, attempts) = first_route_answers(1, |_| 500);
+    join_all((0..4).map(|_| client.send(post("/v1/chat/completions", "{}")))).await;
+    assert_eq!(*attempts.lock().unwrap(), 20);
+}

@@ -1,7 +1,16 @@
 //! Which LLM calls are sent again when nobody knows whether they were processed.
 
+use std::{
+    future::ready,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use tower::{Layer, ServiceExt, service_fn};
 use tower_pace::{
-    Client,
+    Client, RetryLayer, llm,
     signal::{Signal, Verdict},
 };
 
@@ -27,6 +36,13 @@ async fn a_call_with_side_effects_is_not_repeated() {
         let (client, seen) = scripted(Client::builder(), |earlier| status([500, 200][earlier]));
         client.send(post(url, body)).await.unwrap();
         assert_eq!(seen.lock().unwrap().len(), attempts, "{url} {body}");
+
+        let count = Arc::new(AtomicUsize::new(0));
+        let counted = Arc::clone(&count);
+        let api = service_fn(move |_| ready(status([500, 200][counted.fetch_add(1, Relaxed)])));
+        let alone = RetryLayer::new().repeatable(llm::is_generation).layer(api);
+        alone.oneshot(post(url, body)).await.unwrap();
+        assert_eq!(count.load(Relaxed), attempts, "retry alone: {url} {body}");
     }
 }
 
@@ -38,6 +54,8 @@ async fn a_generation_that_ends_in_an_error_fails_over() {
     for (kind, answer, route) in [
         (JSON, CHOICE, 1),
         (JSON, &long, 1),
+        (JSON, "\n\n", 1),
+        (JSON, "", 1),
         (JSON, r#"{"id":"x","choices":[{"finish_reason":"stop"},{"finish_reason":"error"}]}"#, 1),
         (JSON, r#"{"id":"x", "error" : {"message":"Broken."}}"#, 1),
         ("text/event-stream", &format!("data: {CHOICE}\n\n"), 1),

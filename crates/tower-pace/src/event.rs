@@ -8,7 +8,7 @@ use crate::{
     Reason,
     marks::{Model, RouteName, Usage},
     outcome::Outcome,
-    signal::{Resource, Signal, Verdict},
+    signal::{Delivery, Resource, Signal, Verdict},
 };
 
 pub(crate) const X_REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -26,6 +26,16 @@ pub struct Cause {
 impl Cause {
     pub(crate) fn of<B>(outcome: &Outcome<B>, signal: Signal) -> Self {
         Self { status: outcome.as_ref().ok().map(http::Response::status), signal }
+    }
+
+    /// Whether it is a failure that one request can draw while the upstream serves all others.
+    pub(crate) fn may_be_own_fault(self) -> bool {
+        self.signal.verdict == Verdict::Transient
+            && self.signal.delivery == Delivery::Unknown
+            && !matches!(
+                self.status,
+                Some(StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE)
+            )
     }
 }
 

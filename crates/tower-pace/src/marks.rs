@@ -2,6 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use http::Extensions;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -76,6 +77,17 @@ pub struct Priority(pub i8);
 /// processed it. It overrides the method and any `Idempotency-Key`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Repeatable(pub bool);
+
+/// Request extension: the request has failed before, perhaps by its own fault, as with a 500 or
+/// a timeout. If it fails so again, that is no sign of an outage. The retry layer sets it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FailedBefore;
+
+/// Request extension, while the retry layer asks whether a request is repeatable: its body, if
+/// that is in memory.
+#[derive(Clone, Debug)]
+#[cfg_attr(not(feature = "llm"), expect(dead_code))]
+pub(crate) struct Content(pub(crate) Option<Bytes>);
 
 /// Request extension: the caller wants an outcome by this time. No layer starts a wait that
 /// would end later.

@@ -23,7 +23,7 @@ pub(crate) enum Crowding {
 /// What inner layers know about a failed attempt.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Notes {
-    /// It was a probe of a half-open breaker, so its failure is the upstream's and not its own.
+    /// It opened or probed a breaker, so its failure is the upstream's and not its own.
     pub(crate) probe: bool,
     /// A limiter will time the next attempt, so backing off as well would only waste quota.
     pub(crate) paced: bool,

@@ -21,6 +21,7 @@ mod target;
 use std::{fmt::Display, path::Path, sync::Arc};
 
 use serde::Serialize;
+use tower_pace::marks::FailedBefore;
 
 pub(crate) use self::args::Args;
 use self::{
@@ -53,8 +54,19 @@ async fn send_batch(args: &Args, output: &Path) -> anyhow::Result<Exit> {
     let mut plan = Plan::check(&input)?;
     let mut output = Output::open(output, &input, &mut plan)?;
     let mut tally = Tally::new(&plan)?;
-    let jobs = plan.remaining(&input, |job, fingerprint| {
-        Ok(Prepared { request: target.request(&job)?, id: job.id.into_owned(), fingerprint })
+    let mut witnesses = 0..run::WITNESSES;
+    let jobs = plan.remaining(&input, |job, entry| {
+        let mut request = target.request(&job)?;
+        if entry.has_failed {
+            request.extensions_mut().insert(FailedBefore);
+        }
+        let is_witness = !entry.has_failed && witnesses.next().is_some();
+        Ok(Prepared {
+            request,
+            id: job.id.into_owned(),
+            fingerprint: entry.fingerprint,
+            is_witness,
+        })
     })?;
 
     let run = Run {

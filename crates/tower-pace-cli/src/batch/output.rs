@@ -17,7 +17,7 @@ use super::{
 };
 
 /// Holds the largest answer and the longest id, even if every byte of the answer is escaped.
-const LONGEST_RECORD: usize = 512 << 20;
+const LONGEST_RECORD: usize = 2 << 30;
 
 pub(super) struct Output {
     answers: Journal,
@@ -41,6 +41,7 @@ impl Output {
             let errors = Journal::open(&errors_path)?;
             scan(&errors.file, |stored| {
                 ensure!(stored.failed, "it is an answer");
+                plan.mark_failed(stored);
                 Ok(())
             })
             .with_context(|| {

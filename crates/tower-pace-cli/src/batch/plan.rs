@@ -23,11 +23,13 @@ pub(super) struct Plan {
     changed: Problems,
 }
 
-struct Entry {
+pub(super) struct Entry {
     id: u128,
-    fingerprint: u64,
+    pub(super) fingerprint: u64,
     line: u32,
     done: bool,
+    /// Whether the last run had it in its errors file.
+    pub(super) has_failed: bool,
 }
 
 fn hash(id: &str) -> u128 {
@@ -65,15 +67,19 @@ impl Plan {
                 entries[*first.get() as usize].line
             ),
         };
-        entries.push(Entry { id, fingerprint: job.fingerprint(), line, done: false });
+        entries.push(Entry {
+            id,
+            fingerprint: job.fingerprint(),
+            line,
+            done: false,
+            has_failed: false,
+        });
         Ok(())
     }
 
     /// Takes note of an answer from an earlier run. One to a request not in this input is left be.
     pub(super) fn mark_done(&mut self, answer: &Stored<'_>) {
-        let id = hash(&answer.id);
-        let found = self.by_id.find(id as u64, |&at| self.entries[at as usize].id == id);
-        let Some(entry) = found.map(|&at| &mut self.entries[at as usize]) else { return };
+        let Some(entry) = self.find(&answer.id).map(|at| &mut self.entries[at]) else { return };
         if entry.fingerprint != answer.fingerprint {
             let problem =
                 format!("\"{}\" is not the request that was answered", harmless(&answer.id));
@@ -81,6 +87,18 @@ impl Plan {
         } else if !std::mem::replace(&mut entry.done, true) {
             self.done += 1;
         }
+    }
+
+    /// Takes note of a failure from an earlier run.
+    pub(super) fn mark_failed(&mut self, failure: &Stored<'_>) {
+        if let Some(entry) = self.find(&failure.id).map(|at| &mut self.entries[at]) {
+            entry.has_failed = entry.fingerprint == failure.fingerprint;
+        }
+    }
+
+    fn find(&self, id: &str) -> Option<usize> {
+        let id = hash(id);
+        self.by_id.find(id as u64, |&at| self.entries[at as usize].id == id).map(|&at| at as usize)
     }
 
     /// Fails if any answer was to a request that has changed since.
@@ -101,16 +119,16 @@ impl Plan {
     }
 
     /// Reads the input again, and hands each request that is still to do to `prepare`, with its
-    /// fingerprint. A line that is no longer the one that was checked gives an error.
+    /// entry. A line that is no longer the one that was checked gives an error.
     pub(super) fn remaining<'a, T>(
         &'a self,
         input: &'a Input,
-        mut prepare: impl FnMut(Job<'_>, u64) -> anyhow::Result<T> + 'a,
+        mut prepare: impl FnMut(Job<'_>, &Entry) -> anyhow::Result<T> + 'a,
     ) -> anyhow::Result<impl Iterator<Item = anyhow::Result<T>> + 'a> {
         let mut lines = input.lines()?;
         Ok(self.entries.iter().filter(|entry| !entry.done).map(move |entry| {
             let job = entry.read_from(&mut lines).with_context(|| input.name.clone())?;
-            prepare(job, entry.fingerprint)
+            prepare(job, entry)
         }))
     }
 }

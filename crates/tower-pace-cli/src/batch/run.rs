@@ -9,6 +9,7 @@ use std::{
 };
 
 use futures_util::{FutureExt, StreamExt, stream};
+use http::StatusCode;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tower::service_fn;
 use tower_pace::{Client, batch::Batch, signal::Verdict};
@@ -29,6 +30,10 @@ const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Enough to show a mistake that every line shares.
 const FAILURES_SHOWN: u64 = 5;
+
+/// Some providers answer a bad key with 403, which elsewhere is one request's own fault. The key is
+/// taken to be bad if the first so many requests that have not failed before all get it.
+pub(super) const WITNESSES: usize = 10;
 
 pub(super) struct Run<'a> {
     pub(super) client: Client,
@@ -67,9 +72,16 @@ impl Run<'_> {
         // A result is written before its place goes to the next request, so that a kill repeats no
         // more requests than the concurrency.
         let save = async {
-            let mut results = pin!(results);
+            let (mut results, mut forbidden) = (pin!(results), 0);
             while let Some((_, Ok(sent))) = results.next().await {
                 let Some(sent) = sent else { continue };
+                let status = sent.record.response.as_ref().map(|reply| reply.status);
+                if sent.is_witness && status == Some(StatusCode::FORBIDDEN) {
+                    forbidden += 1;
+                    if forbidden == WITNESSES {
+                        stop(Stop::KeyRefused(what_failed(&sent)));
+                    }
+                }
                 if let Some(reason) = reason_to_stop(&sent) {
                     stop(reason);
                     continue;
@@ -133,14 +145,18 @@ impl Run<'_> {
 
 /// A failure that every other request would meet as well.
 fn reason_to_stop(sent: &Sent) -> Option<Stop> {
-    let (id, message) = (&sent.record.id, &sent.record.error.as_ref()?.message);
-    let said = || format!("\"{id}\" failed: {message}");
+    let said = || what_failed(sent);
     match sent.verdict {
         Verdict::RouteRefused if sent.record.response.is_none() => Some(Stop::Unreachable(said())),
         Verdict::RouteRefused => Some(Stop::KeyRefused(said())),
         Verdict::QuotaExhausted => Some(Stop::CreditSpent(said())),
         _ => None,
     }
+}
+
+fn what_failed(sent: &Sent) -> String {
+    let message = sent.record.error.as_ref().map_or("", |error| &error.message);
+    format!("\"{}\" failed: {message}", sent.record.id)
 }
 
 async fn keep_synced(

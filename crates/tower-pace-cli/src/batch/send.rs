@@ -18,7 +18,8 @@ use super::{
     secrets::Secrets,
 };
 
-const LARGEST_ANSWER: usize = 64 << 20;
+/// Room for the largest request for embeddings that OpenAI takes, answered in decimal numbers.
+const LARGEST_ANSWER: usize = 256 << 20;
 
 /// Of a body that is no error in any known shape, this much serves as the message.
 const QUOTED_BYTES: usize = 200;
@@ -30,23 +31,31 @@ pub(super) struct Prepared {
     pub(super) id: String,
     pub(super) fingerprint: u64,
     pub(super) request: Request<Body>,
+    /// Whether it is one of the run's [`WITNESSES`](super::run::WITNESSES).
+    pub(super) is_witness: bool,
 }
 
 pub(super) struct Sent {
     pub(super) record: Record,
     pub(super) verdict: Verdict,
     pub(super) latency: Duration,
+    pub(super) is_witness: bool,
 }
 
 /// `None` if the client stopped sending while the request waited.
 pub(super) async fn send(client: &Client, secrets: &Secrets, job: Prepared) -> Option<Sent> {
-    let Prepared { id, fingerprint, request } = job;
+    let Prepared { id, fingerprint, request, is_witness } = job;
     let mut record = Record { id, fingerprint, route: None, response: None, error: None };
     let response = match client.send(request).await {
         Ok(response) => response,
         Err(error) => {
             record.error = Some(unanswered(&error, secrets)?);
-            let sent = Sent { record, verdict: error.signal().verdict, latency: Duration::ZERO };
+            let sent = Sent {
+                record,
+                verdict: error.signal().verdict,
+                latency: Duration::ZERO,
+                is_witness,
+            };
             return Some(sent.in_light_of(error.trail()));
         }
     };
@@ -59,7 +68,7 @@ pub(super) async fn send(client: &Client, secrets: &Secrets, job: Prepared) -> O
     let latency = head.extensions.get().map_or(Duration::ZERO, |&Latency(time)| time);
     let record =
         Record { route: head.extensions.remove(), response: Some(reply), error: failure, ..record };
-    Some(Sent { record, verdict, latency }.in_light_of(head.extensions.get()))
+    Some(Sent { record, verdict, latency, is_witness }.in_light_of(head.extensions.get()))
 }
 
 impl Sent {
@@ -72,7 +81,8 @@ impl Sent {
         for stop in trail.stops() {
             match (stop.setback, &mut self.record.error) {
                 (Setback::Failed { cause, .. } | Setback::Benched(cause), _)
-                    if is_barred(cause.signal.verdict) =>
+                    if is_barred(cause.signal.verdict)
+                        || cause.status == Some(StatusCode::FORBIDDEN) =>
                 {
                     continue;
                 }

@@ -99,6 +99,23 @@ async fn a_request_that_keeps_failing_gets_ten_attempts() {
 }
 
 #[tokio::test]
+async fn many_requests_that_keep_failing_are_not_taken_for_an_outage_even_on_resuming() {
+    let server = Scripted::new(|request| {
+        let is_poisoned =
+            (0..60).step_by(3).any(|id| request.body().contains(&format!("request-{id} ")));
+        let mut response = reply(if is_poisoned { 500 } else { 200 }, "{}");
+        response.headers_mut().insert("retry-after-ms", "1".parse().unwrap());
+        response
+    })
+    .await;
+    let folder = Folder::new(&server.url, lines(60));
+    folder.run(&[]).await.exits(1).says("40 succeeded, 20 failed");
+    assert_eq!(server.take().len(), 40 + 20 * 10);
+    folder.run(&[]).await.exits(1).says("0 succeeded, 20 failed");
+    assert_eq!(server.count(), 20 * 10);
+}
+
+#[tokio::test]
 async fn the_deadline_ends_endless_throttling_and_endless_silence() {
     let throttling = Scripted::new(|_| reply(429, r#"{"error":{"message":"Slow down."}}"#)).await;
     let folder = Folder::new(&throttling.url, lines(1));

@@ -147,3 +147,13 @@ async fn a_bad_certificate_is_reported() {
     });
     folder.run(&[]).await.exits(2).says("certificate").says("0 failed, 20 still to do");
 }
+
+#[tokio::test]
+async fn a_key_that_is_refused_with_403_stops_the_run_and_each_run_gets_further() {
+    let server = Scripted::new(|_| crate::server::reply(403, r#"{"error":"Forbidden."}"#)).await;
+    let folder = Folder::new(&server.url, lines(25));
+    for (status, sent) in [(3, 10), (3, 20), (1, 25)] {
+        folder.run(&["-c", "1"]).await.exits(status).says("Forbidden.");
+        assert_eq!(server.take().len(), sent);
+    }
+}

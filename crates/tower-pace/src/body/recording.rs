@@ -76,6 +76,13 @@ impl Recording {
         (Body::new(Playback { tape: Arc::clone(&tape), attempt: 0 }), Self(Kind::Taped(tape)))
     }
 
+    pub(super) fn in_memory(&self) -> Option<&Bytes> {
+        match &self.0 {
+            Kind::InMemory(bytes) => Some(bytes),
+            Kind::Taped(_) | Kind::TooLong => None,
+        }
+    }
+
     /// The whole body again, unless it passed the cap or failed. Earlier copies stop with an error.
     pub fn replay(&self) -> Option<Body> {
         let shared = match &self.0 {

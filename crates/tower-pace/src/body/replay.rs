@@ -28,6 +28,11 @@ pub trait Replay: Sized {
     fn as_bytes(&self) -> Option<Bytes> {
         None
     }
+
+    /// The content of a spare, if all of it was in memory.
+    fn spare_bytes(_: &Self::Spare) -> Option<Bytes> {
+        None
+    }
 }
 
 macro_rules! by_cloning {
@@ -46,6 +51,10 @@ macro_rules! by_cloning {
 
             fn as_bytes(&self) -> Option<Bytes> {
                 Some($as_bytes(self))
+            }
+
+            fn spare_bytes(spare: &Self) -> Option<Bytes> {
+                Replay::as_bytes(spare)
             }
         }
     )*};
@@ -74,6 +83,10 @@ impl Replay for Body {
 
     fn as_bytes(&self) -> Option<Bytes> {
         self.in_memory().cloned()
+    }
+
+    fn spare_bytes(spare: &Recording) -> Option<Bytes> {
+        spare.in_memory().cloned()
     }
 }
 

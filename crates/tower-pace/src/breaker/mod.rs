@@ -13,7 +13,7 @@ pub use crate::event::BreakerState;
 use crate::{
     InvalidSetting,
     event::{Cause, Event},
-    gate::{Gate, Pass, Settings, gated_service},
+    gate::{Gate, Pass, Policy, Settings, gated_service},
     outcome::{self, Outcome},
     setting::require,
     signal::Verdict,
@@ -176,22 +176,27 @@ gated_service!(CircuitBreakerLayer => CircuitBreaker, Breaker, finish, R);
 #[inline]
 fn finish<R>(outcome: Outcome<R>, pass: &mut Pass<Breaker>) -> Outcome<R> {
     let signal = outcome::signal(&outcome);
-    let health = match signal.verdict {
-        Verdict::Transient => Health::Down,
-        Verdict::Throttled => Health::Unknown,
-        _ if outcome.is_err() => Health::Unknown,
-        _ => Health::Up,
-    };
-    if health == Health::Up && pass.ticket().is_some_and(|ticket| !ticket.wants_success) {
+    let is_up =
+        outcome.is_ok() && !matches!(signal.verdict, Verdict::Transient | Verdict::Throttled);
+    if is_up && pass.ticket().is_some_and(|ticket| !ticket.wants_success) {
         pass.discard();
         return outcome;
     }
     let cause = Cause::of(&outcome, signal);
-    let was_probe = pass.resolve(|breaker, ticket, now| {
+    let is_outage = pass.resolve(|breaker, ticket, now| {
+        let health = match signal.verdict {
+            _ if is_up => Health::Up,
+            // A few requests that always fail would soon be all the traffic that is left.
+            _ if ticket.is_suspect && cause.may_be_own_fault() => Health::Unknown,
+            Verdict::Transient => Health::Down,
+            _ => Health::Unknown,
+        };
+        let was_closed = breaker.is_clear();
         breaker.record(ticket, health, Some(cause), now);
-        ticket.probe_sent.is_some()
+        let opens_it = was_closed && !breaker.is_clear() && !cause.may_be_own_fault();
+        health == Health::Down && (ticket.probe_sent.is_some() || opens_it)
     });
-    if was_probe && health == Health::Down {
+    if is_outage {
         return outcome::annotate(outcome, |notes| notes.probe = true);
     }
     outcome

@@ -79,6 +79,8 @@ pub(super) struct Ticket {
     pub(super) probe_sent: Option<Instant>,
     /// Whether the breaker needs to hear of a success.
     pub(super) wants_success: bool,
+    /// The request has failed before, and is no probe.
+    pub(super) is_suspect: bool,
 }
 
 /// What an outcome says about the upstream.
@@ -254,7 +256,8 @@ impl Policy for Breaker {
             probe_sent = Some(now.get());
         }
         let wants_success = probe_sent.is_some() || self.config.failure_rate.is_some();
-        Ok(Ticket { call, probe_sent, wants_success })
+        let is_suspect = demand.has_failed && probe_sent.is_none();
+        Ok(Ticket { call, probe_sent, wants_success, is_suspect })
     }
 
     fn abandon(&mut self, ticket: Ticket, now: &Now) {

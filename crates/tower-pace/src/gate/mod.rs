@@ -23,7 +23,7 @@ pub(crate) use self::service::{Gated, GatedFuture, gated_service};
 use crate::{
     Reason, Rejected,
     event::{Event, Observer, Subject},
-    marks::{Attempt, Cost},
+    marks::{Attempt, Cost, FailedBefore},
     time::Now,
 };
 
@@ -63,6 +63,11 @@ pub(crate) trait Policy {
         None
     }
 
+    /// When the server's latest wait ends, for a policy whose line a layer below holds until then.
+    fn paused_until(&self) -> Option<Instant> {
+        None
+    }
+
     /// Whether a fresh policy would let no more through than this one.
     fn is_idle(&mut self, now: &Now) -> bool;
 
@@ -83,6 +88,8 @@ pub(crate) struct Demand {
     pub(crate) backlog: usize,
     /// Whether it has a cost and has been sent before.
     pub(crate) is_repeat: bool,
+    /// Whether it has the mark [`FailedBefore`].
+    pub(crate) has_failed: bool,
     /// Whether it is only asking if it should wait at all, and is not the head.
     pub(crate) is_newcomer: bool,
 }
@@ -92,7 +99,8 @@ impl Demand {
     fn of(request: &Extensions, backlog: usize) -> Self {
         let cost = request.get().copied();
         let is_repeat = cost.is_some() && Attempt::number(request) > 1;
-        Self { cost, backlog, is_repeat, is_newcomer: false }
+        let has_failed = request.get::<FailedBefore>().is_some();
+        Self { cost, backlog, is_repeat, has_failed, is_newcomer: false }
     }
 }
 

@@ -153,6 +153,11 @@ impl<P: Policy, S, B> Waiting<P, S, B> {
     ) -> Turn<T> {
         self.gate.transact(subject, |state, now| {
             state.line.refresh(place, cx.waker());
+            if let Some((give_up, end)) = self.give_up.zip(state.policy.paused_until())
+                && end > give_up.max(now.get())
+            {
+                return Turn::Refuse(Hold::Until(Reason::Paused, end).rejection(now));
+            }
             let is_late = || self.give_up.is_some_and(|at| at <= now.get());
             if !state.line.is_head(place) {
                 return match state.head_hold {

@@ -166,15 +166,22 @@ fn refine<R: Body>(head: &mut Parts, body: &Peeked<R>, asked: Asked) {
             head.extensions.insert(reading.quotas);
         }
     } else if head.status.is_success()
-        && (body.error().is_some() || (asked.is_costed && is_empty_stream(head, body)))
+        && (body.error().is_some() || has_no_answer(head, body, asked))
     {
         // The caller has seen none of it, so it can still be tried again.
         head.extensions.insert(Signal::new(Verdict::Transient));
     }
 }
 
-fn is_empty_stream<R: Body>(head: &Parts, body: &Peeked<R>) -> bool {
+/// Whether the body has ended with nothing but keep-alives, where an answer was due.
+fn has_no_answer<R: Body>(head: &Parts, body: &Peeked<R>, asked: Asked) -> bool {
+    let mut read = body.prefix();
     body.is_complete()
-        && Format::of(&head.headers) == Some(Format::EventStream)
-        && Events::new(body.prefix().len()).next(&mut body.prefix()).is_none()
+        && match Format::of(&head.headers) {
+            Some(Format::Json) => asked.is_generation && read.trim_ascii_start().is_empty(),
+            Some(Format::EventStream) => {
+                asked.is_costed && Events::new(read.len()).next(&mut read).is_none()
+            }
+            None => false,
+        }
 }

@@ -11,12 +11,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tower::{Layer, Service};
 
-use super::{
-    Estimate, UsageReader,
-    effects::{SideEffects, has_side_effects},
-    endpoint::generates,
-    estimate, model_in_path,
-};
+use super::{Estimate, UsageReader, endpoint::generates, estimate, model_in_path};
 use crate::{
     BoxError,
     body::Replay,
@@ -43,9 +38,8 @@ const UNCHARGED: [&str; 8] = [
 /// the response carries a [`Settlement`], the usage is read as the body passes, and reported when
 /// the body ends or is dropped. No chunk is held back.
 ///
-/// Place it above the rate limiter. Above retry too, it reads each body only once, and keeps
-/// [`is_generation`](super::is_generation) from repeating a call that has side effects. It tells
-/// an [`InspectLayer`](crate::InspectLayer) below it which answers are generations. It keeps no
+/// Place it above the rate limiter. Above retry too, it reads each body only once. It tells an
+/// [`InspectLayer`](crate::InspectLayer) below it which answers are generations. It keeps no
 /// state, and is ready when the inner service is.
 ///
 /// ```
@@ -114,9 +108,6 @@ where
         }
         if generates(request.method(), request.uri(), request.headers()) {
             request.extensions_mut().insert(Generation);
-        }
-        if has_side_effects(request.uri().path(), || request.body().as_bytes()) {
-            request.extensions_mut().insert(SideEffects);
         }
         ResponseFuture { call: self.inner.call(request) }
     }

@@ -1,6 +1,5 @@
 //! Generation calls that do more than generate.
 
-use bytes::Bytes;
 use serde::{Deserialize, de::IgnoredAny};
 
 /// The starts of the types of Responses tools that the caller runs, or that change nothing.
@@ -15,18 +14,14 @@ const HARMLESS_TOOLS: [&str; 8] = [
     "apply_patch",
 ];
 
-/// Request extension: the body asks the provider to store or do something.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct SideEffects;
-
 /// Whether a call to `path` may change anything. A body that cannot be read is assumed to.
-pub(super) fn has_side_effects(path: &str, body: impl FnOnce() -> Option<Bytes>) -> bool {
+pub(super) fn has_side_effects(path: &str, body: Option<&[u8]>) -> bool {
     let is_responses = match path.trim_end_matches('/').rsplit('/').next() {
         Some("responses") => true,
         Some("messages") => false,
         _ => return false,
     };
-    let Some(call) = body().and_then(|body| serde_json::from_slice::<Call>(&body).ok()) else {
+    let Some(call) = body.and_then(|body| serde_json::from_slice::<Call>(body).ok()) else {
         return true;
     };
     if !is_responses {

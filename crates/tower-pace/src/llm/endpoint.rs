@@ -2,7 +2,8 @@
 
 use http::{HeaderMap, Method, Uri, request::Parts};
 
-use super::effects::SideEffects;
+use super::effects::has_side_effects;
+use crate::marks::Content;
 
 const GEMINI_METHODS: [&str; 4] =
     ["generateContent", "streamGenerateContent", "embedContent", "batchEmbedContents"];
@@ -17,8 +18,9 @@ const BEDROCK_ACTIONS: [&str; 4] =
 /// `anthropic-version` header or with `anthropic` in the URL.
 ///
 /// A call that adds to a `conversation`, runs in the `background` or has the provider run tools
-/// such as MCP does more than generate. Only its body shows that, so put a
-/// [`DescribeLayer`](super::DescribeLayer) above the retry layer, as `Client` does.
+/// such as MCP does more than generate. Only its body shows that, and the retry layer supplies it
+/// when this is its [`repeatable`](crate::RetryLayer::repeatable) test. A Responses or Messages
+/// call whose body is a stream is then assumed to do more.
 ///
 /// ```
 /// use tower_pace::llm::is_generation;
@@ -28,8 +30,9 @@ const BEDROCK_ACTIONS: [&str; 4] =
 /// assert!(!is_generation(&post("https://api.openai.com/v1/batches")));
 /// ```
 pub fn is_generation(request: &Parts) -> bool {
-    request.extensions.get::<SideEffects>().is_none()
-        && generates(&request.method, &request.uri, &request.headers)
+    let does_more = |Content(body): &Content| has_side_effects(request.uri.path(), body.as_deref());
+    generates(&request.method, &request.uri, &request.headers)
+        && !request.extensions.get().is_some_and(does_more)
 }
 
 /// Whether a call generates, whatever else it does.

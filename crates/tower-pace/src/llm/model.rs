@@ -7,7 +7,7 @@ use http::request::Parts;
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::{Value, value::RawValue};
 
-use super::{is_generation, model_in_path};
+use super::{endpoint::generates, model_in_path};
 use crate::marks::Model;
 
 /// A hook for [`Target::rewrite`](crate::route::Target::rewrite) that makes requests name `model`.
@@ -31,7 +31,9 @@ pub fn use_model(model: &str) -> impl Fn(&mut Parts, &[u8]) -> Option<Bytes> + u
         let mut new = Vec::with_capacity(body.len() + quoted.len() + r#""model":,"#.len());
         let mut copied = 0;
         if found.is_empty() {
-            if !is_generation(head) || model_in_path(head.uri.path()).is_some() {
+            if !generates(&head.method, &head.uri, &head.headers)
+                || model_in_path(head.uri.path()).is_some()
+            {
                 return None;
             }
             copied = memchr::memchr(b'{', body)? + 1;

@@ -89,13 +89,13 @@ impl Gcra {
         self.times.0.committed.store(self.times.0.proposed.load(Relaxed), Relaxed);
     }
 
-    /// How long until the whole burst is back.
     /// Undoes the last [`commit`](Self::commit).
     pub(super) fn take_back(&mut self) {
         let committed = &self.times.0.committed;
         committed.store(committed.load(Relaxed).saturating_sub(self.interval), Relaxed);
     }
 
+    /// How long until the whole burst is back.
     pub(super) fn time_to_full(&self, now: Instant) -> Duration {
         let committed = Duration::from_nanos(self.times.0.committed.load(Relaxed));
         self.start.map_or(Duration::ZERO, |start| committed.saturating_sub(now - start))

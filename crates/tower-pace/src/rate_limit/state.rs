@@ -19,7 +19,7 @@ use crate::{
     marks::{Cost, Usage},
     rejected::Bucket,
     signal::Resource,
-    time::{DEFAULT_CAP, DEFAULT_PATIENCE, Now},
+    time::{DEFAULT_CAP, DEFAULT_PATIENCE, Now, after},
 };
 
 #[derive(Debug)]
@@ -38,6 +38,7 @@ pub(super) struct Limiter {
     pub(super) estimator: Estimator,
     /// What holds the head, until when, and since when it has been held.
     pub(super) waiting: Option<(Wait, Instant, Instant)>,
+    paused_until: Option<Instant>,
     settled: Option<Usage>,
     has_learned: bool,
 }
@@ -74,6 +75,7 @@ impl Limiter {
             advertises: false,
             estimator: Estimator::default(),
             waiting: None,
+            paused_until: None,
             settled: None,
             has_learned: false,
         }
@@ -223,6 +225,9 @@ impl Limiter {
             {
                 shared.on_refusal(lease, wait, now.get());
             }
+            if let Fate::Throttled { wait, .. } = fate {
+                self.paused_until = self.paused_until.max(Some(after(now.get(), wait)));
+            }
             self.has_learned = true;
         }
         if matches!(fate, Fate::Throttled { .. } | Fate::Uncounted) {
@@ -306,6 +311,10 @@ impl Policy for Limiter {
         let is_shared = Arc::strong_count(self.declared.as_ref()?) > 1;
         let wants_tokens = matches!(self.waiting, Some((Wait::Declared(Resource::Tokens), ..)));
         (is_shared && wants_tokens).then(|| now.get() + SHARED_LOOK)
+    }
+
+    fn paused_until(&self) -> Option<Instant> {
+        self.paused_until
     }
 
     fn is_idle(&mut self, now: &Now) -> bool {

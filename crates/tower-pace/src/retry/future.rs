@@ -24,7 +24,7 @@ use crate::{
     BoxError, Reason, Rejected,
     body::{Peek, Peeked, Replay},
     event::{Cause, Event, Subject},
-    marks::{Attempt, Deadline, SendBy},
+    marks::{Attempt, Content, Deadline, FailedBefore, SendBy},
     outcome::{self, Outcome},
     signal::Verdict,
     trail::Trail,
@@ -140,7 +140,7 @@ where
         let whole = |outcome: Outcome<R>| outcome.map(|response| response.map(Peeked::whole));
         let shared = Arc::clone(&self.origin.shared);
         let config = &shared.config;
-        let repeatable = config.is_repeatable(&self.head, self.key_is_ours);
+        let repeatable = self.is_repeatable();
         let send_by = SendBy::of(&self.head.extensions);
         let mut history = History::new(repeatable, send_by, Instant::now());
         let mut last_real = None;
@@ -167,6 +167,9 @@ where
             }
 
             if was_sent {
+                if cause.may_be_own_fault() {
+                    self.head.extensions.insert(FailedBefore);
+                }
                 self.emit(&Event::Retry { attempt, delay: plan.delay, cause });
                 let due = Instant::now() + plan.delay;
                 let time_left = history.give_up() - Instant::now();
@@ -177,18 +180,26 @@ where
                 drop(failed);
             }
             let too_late = || Err(Rejected::new(Reason::NotReady, None).into());
-            outcome = self.send(plan, body, history.give_up()).await.unwrap_or_else(too_late);
+            outcome = self.send(plan, body, repeatable).await.unwrap_or_else(too_late);
         }
     }
 
+    /// Puts the question with the body at hand, since that may show what the request does.
+    fn is_repeatable(&mut self) -> bool {
+        self.head.extensions.insert(Content(B::spare_bytes(&self.spare)));
+        let repeatable = self.origin.shared.config.is_repeatable(&self.head, self.key_is_ours);
+        self.head.extensions.remove::<Content>();
+        repeatable
+    }
+
     /// Makes the planned attempt. `None` means that time ran out.
-    async fn send(&mut self, plan: Plan, body: B, give_up: Instant) -> Option<Outcome<R>> {
+    async fn send(&mut self, plan: Plan, body: B, repeatable: bool) -> Option<Outcome<R>> {
+        let give_up = plan.send_by;
         let mut request = Request::from_parts(self.head.clone(), body);
         request.extensions_mut().insert(plan.attempt);
         request.extensions_mut().insert(SendBy(give_up));
         // The earlier refusal would tell the caller that a request which may have run did not.
-        let may_report_last = self.origin.shared.config.is_repeatable(&self.head, self.key_is_ours);
-        let deadline = request.extensions().get().copied().filter(|_| may_report_last);
+        let deadline = request.extensions().get().copied().filter(|_| repeatable);
 
         if plan.draws_on_budget {
             timeout_at(give_up, self.origin.shared.withdraw()).await.ok()?;

@@ -129,6 +129,8 @@ impl RetryLayer {
     }
 
     /// Starts no attempt later than this after the first failure. The default is 10 minutes.
+    ///
+    /// A breaker's failed probe is the exception: it waits for its next turn as a new request does.
     #[must_use]
     pub fn patience(self, patience: Duration) -> Self {
         self.configure(|config| config.patience = patience)

@@ -1,6 +1,6 @@
 //! Decides whether and when one request is sent again.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, mem, sync::Arc, time::Duration};
 
 use http::{HeaderName, StatusCode, request::Parts};
 use tokio::time::Instant;
@@ -96,6 +96,9 @@ pub(super) struct History {
     first_failure: Instant,
     send_by: Option<Instant>,
     patience_ends: Option<Instant>,
+    /// The request has gone to the back of a line, and has yet to fail there in an ordinary way.
+    is_requeued: bool,
+    has_restarted: bool,
     repeatable: bool,
 }
 
@@ -105,6 +108,8 @@ pub(super) struct Plan {
     pub(super) delay: Duration,
     pub(super) draws_on_budget: bool,
     pub(super) attempt: Attempt,
+    /// It is not made after this.
+    pub(super) send_by: Instant,
 }
 
 impl History {
@@ -116,20 +121,31 @@ impl History {
             first_failure: now,
             send_by,
             patience_ends: None,
+            is_requeued: false,
+            has_restarted: false,
             repeatable,
         }
     }
 
     /// Starts the clock of patience, or stops it while the request queues for an untried route.
+    ///
+    /// It starts anew, once, for a failed probe that has been through the whole line again.
     pub(super) fn time(&mut self, config: &Config, notes: Notes, now: Instant) {
+        let was_requeued = mem::replace(&mut self.is_requeued, notes.probe);
+        if was_requeued && !notes.probe && !mem::replace(&mut self.has_restarted, true) {
+            self.patience_ends = None;
+        }
         let ends = self.patience_ends.unwrap_or_else(|| after(now, config.patience));
         self.patience_ends = (!(notes.rerouted && notes.has_untried_route)).then_some(ends);
     }
 
     /// No attempt begins after this.
     pub(super) fn give_up(&self) -> Instant {
-        earliest(self.patience_ends, self.send_by)
-            .unwrap_or(after(self.first_failure, Duration::MAX))
+        self.or_never(earliest(self.patience_ends, self.send_by))
+    }
+
+    fn or_never(&self, at: Option<Instant>) -> Instant {
+        at.unwrap_or(after(self.first_failure, Duration::MAX))
     }
 
     /// Plans the attempt after a local refusal, which is final unless another route can take over.
@@ -139,6 +155,7 @@ impl History {
             delay: Duration::ZERO,
             draws_on_budget: false,
             attempt: Attempt { number, seniority: Some(self.first_failure) },
+            send_by: self.give_up(),
         })
     }
 
@@ -152,15 +169,15 @@ impl History {
         now: Instant,
     ) -> Option<Plan> {
         let signal = cause.signal;
-        let blames_route = notes.rerouted
-            && matches!(signal.verdict, Verdict::QuotaExhausted | Verdict::RouteRefused);
+        let blames_route =
+            notes.rerouted && !matches!(signal.verdict, Verdict::Throttled | Verdict::Transient);
         let is_safe = signal.delivery != Delivery::Unknown || self.repeatable;
         if !is_safe || !(blames_route || config.retries(cause)) {
             return None;
         }
         let is_fault = signal.verdict != Verdict::Throttled && !notes.probe && !blames_route;
         let count = if is_fault { &mut self.faults } else { &mut self.throttles };
-        let earlier = std::mem::replace(count, count.saturating_add(1));
+        let earlier = mem::replace(count, count.saturating_add(1));
         if self.faults >= config.max_attempts {
             return None;
         }
@@ -181,12 +198,15 @@ impl History {
             (wait + backoff.scatter(wait, draw)).max(thinning).min(longest).max(wait)
         };
         // A failed probe goes to the back of the line, or one poisoned request would be every probe.
+        // There it waits as a new request does, so that a long backlog does not use up its patience.
         let seniority = (!notes.probe).then_some(self.first_failure);
+        let send_by = if notes.probe { self.or_never(self.send_by) } else { self.give_up() };
         let attempt = Attempt { number: self.attempts.saturating_add(1), seniority };
         (delay <= longest && now < self.give_up()).then_some(Plan {
             delay,
             draws_on_budget: is_fault && !notes.rerouted,
             attempt,
+            send_by,
         })
     }
 }

@@ -18,14 +18,14 @@ use tower::{Service, ServiceExt};
 use super::{
     Shared,
     choice::Rules,
-    lane::{Change, Sent},
+    lane::{Change, Sent, is_forbidden},
     pool::{Kind, Pool, Seeker, Turn},
 };
 use crate::{
     BoxError, Reason, Rejected,
     body::Replay,
     event::{Cause, Event, Subject},
-    marks::{Attempt, QueueReport, RouteName, SendBy},
+    marks::{Attempt, FailedBefore, QueueReport, RouteName, SendBy},
     outcome::{self, Notes, Outcome},
     signal::Verdict,
     time::{Alarm, earliest},
@@ -49,6 +49,8 @@ pub(super) struct Journey {
     trail: Option<Trail>,
     /// The route that the request tried last, and how it failed if it was sent.
     came_from: Option<(RouteName, Option<Cause>)>,
+    /// Whether the request has failed before on the route that it is taking.
+    has_failed: bool,
     subject: Subject,
     alarm: Alarm,
 }
@@ -75,6 +77,7 @@ impl Journey {
                 Setback::Failed { cause, .. } => (stop.route, Some(cause)),
                 _ => (stop.route, None),
             }),
+            has_failed: false,
             subject: Subject::new(&head.headers, Attempt::number(&head.extensions)),
             alarm: Alarm::default(),
         }
@@ -95,6 +98,11 @@ impl Journey {
             let spare = body.as_bytes();
             let targets = &self.shared.targets;
             let mut request = targets[route].address(head.clone(), body, targets)?;
+            // A failure on another route says nothing of how the request fares on this one.
+            if self.trail.as_ref().is_some_and(|trail| !trail.has_tried(&targets[route].name)) {
+                request.extensions_mut().remove::<FailedBefore>();
+            }
+            self.has_failed = request.extensions().get::<FailedBefore>().is_some();
             let report = QueueReport::default();
             request.extensions_mut().insert(report.clone());
 
@@ -219,7 +227,10 @@ impl Journey {
             Some(rejected) => (Setback::Rejected(*rejected), OUT),
             None => {
                 notes.probe |= self.learn(cause, notes);
-                let Some(strikes) = strikes(cause, notes) else { return self.with_trail(outcome) };
+                let doubts_key = is_forbidden(cause) && !self.pool.lock().lanes[route].has_served;
+                let Some(strikes) = strikes(cause, notes).or(doubts_key.then_some(OUT)) else {
+                    return self.with_trail(outcome);
+                };
                 let error = outcome.as_ref().err().map(|error| root_cause(&**error));
                 (Setback::Failed { cause, error }, strikes)
             }
@@ -245,8 +256,14 @@ impl Journey {
     fn learn(&mut self, cause: Cause, notes: Notes) -> bool {
         let Stage::Sent { route, sent } = self.stage else { return false };
         self.enter(Stage::Nowhere);
+        let is_excused =
+            self.has_failed && cause.may_be_own_fault() && !sent.is_probe && !notes.probe;
         let change = self.transact(|pool, _, _| {
             pool.wake_all();
+            if is_excused {
+                pool.lanes[route].abandon(sent, Instant::now());
+                return None;
+            }
             pool.lanes[route].record(sent, cause, notes.probe, Instant::now())
         });
         let route = || self.shared.targets[route].name.clone();

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use http::StatusCode;
 use tokio::time::Instant;
 
 use crate::{
@@ -70,6 +71,8 @@ pub(super) struct Lane {
     first_current: u64,
     failures: Failures,
     has_answered: bool,
+    /// Whether a request has succeeded since the route was last benched.
+    pub(super) has_served: bool,
     first_sent: Option<Instant>,
 }
 
@@ -156,19 +159,22 @@ impl Lane {
         if sent.number < self.first_current {
             return None;
         }
+        self.has_served |= verdict == Verdict::Success;
+        let counts_to_run = verdict == Verdict::Transient || is_forbidden(cause);
         match verdict {
-            Verdict::Success | Verdict::Throttled | Verdict::Fatal => {
+            _ if counts_to_run && self.bench.is_none() && !breaker_is_open => {
+                self.failures.completes_run(sent.number).then(|| self.bench(cause, now))?
+            }
+            Verdict::Success | Verdict::Throttled | Verdict::Fatal if !counts_to_run => {
                 self.has_answered = true;
                 self.bench.take().map(|_| self.begin(Change::Restored))
-            }
-            Verdict::Transient if self.bench.is_none() && !breaker_is_open => {
-                self.failures.completes_run(sent.number).then(|| self.bench(cause, now))?
             }
             _ => self.bench(cause, now),
         }
     }
 
     fn bench(&mut self, cause: Cause, now: Instant) -> Option<Change> {
+        self.has_served = false;
         let since = self.bench.map_or(now, |bench| bench.since);
         let rest = ((now - since) / OUTAGE_PER_REST).clamp(MIN_REST, MAX_REST);
         let earlier = self.bench.replace(Bench { cause, since, next_probe: now + rest });
@@ -180,6 +186,11 @@ impl Lane {
         self.failures = Failures::default();
         change
     }
+}
+
+/// A 403 is the request's own fault at most providers, and the answer to a bad key at some.
+pub(super) fn is_forbidden(cause: Cause) -> bool {
+    cause.signal.verdict == Verdict::Fatal && cause.status == Some(StatusCode::FORBIDDEN)
 }
 
 /// Which of the 128 attempts up to the latest failed one have failed.

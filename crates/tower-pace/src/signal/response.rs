@@ -197,16 +197,13 @@ impl Evidence<'_> {
 
     /// Obeys a header that says outright whether to retry.
     fn follow_advice(&self, signal: Signal) -> Signal {
-        let general = self.header("x-should-retry");
-        match (general.or_else(|| self.header("stripe-should-retry")), signal.verdict) {
+        let advice = self.header("x-should-retry").or_else(|| self.header("stripe-should-retry"));
+        match (advice, signal.verdict) {
             (Some("false"), Verdict::Throttled | Verdict::Transient) => {
                 Signal { verdict: Verdict::Fatal, ..signal }
             }
-            (Some("true"), Verdict::Fatal | Verdict::Transient) => {
-                // Stripe's advice presumes an idempotency key, so it does not make a repeat safe.
-                let delivery = if general.is_some() { Delivery::Refused } else { signal.delivery };
-                Signal { verdict: Verdict::Transient, delivery, ..signal }
-            }
+            // It says that a repeat may help, not that the first attempt had no effect.
+            (Some("true"), Verdict::Fatal) => Signal { verdict: Verdict::Transient, ..signal },
             _ => signal,
         }
     }
