@@ -30,6 +30,7 @@ enum Exit {
     Interrupted = 130,
 }
 
+// A batch relies on there being one thread, to save an answer before the next request leaves.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let outcome = match Command::parse() {

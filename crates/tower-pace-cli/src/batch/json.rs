@@ -17,6 +17,11 @@ pub(super) fn append_compact(json: &[u8], out: &mut Vec<u8>) {
 
 /// The place after the quote that closes the string whose content starts at `at`.
 fn end_of_string(json: &[u8], mut at: usize) -> usize {
+    // Most strings are keys, and end too soon for a vectorised search to pay.
+    at += json[at..].iter().take(16).take_while(|byte| !matches!(byte, b'"' | b'\\')).count();
+    if json.get(at) == Some(&b'"') {
+        return at + 1;
+    }
     while let Some(found) = json.get(at..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
         if json[at + found] == b'"' {
             return at + found + 1;

@@ -6,6 +6,7 @@ mod client;
 mod input;
 mod job;
 mod json;
+mod judge;
 mod output;
 mod plan;
 mod progress;
@@ -54,7 +55,7 @@ async fn send_batch(args: &Args, output: &Path) -> anyhow::Result<Exit> {
     let mut plan = Plan::check(&input)?;
     let mut output = Output::open(output, &input, &mut plan)?;
     let mut tally = Tally::new(&plan)?;
-    let mut witnesses = 0..run::WITNESSES;
+    let mut witnesses = 0..judge::WITNESSES;
     let jobs = plan.remaining(&input, |job, entry| {
         let mut request = target.request(&job)?;
         if entry.has_failed {

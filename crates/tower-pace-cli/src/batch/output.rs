@@ -24,7 +24,7 @@ pub(super) struct Output {
     errors_path: PathBuf,
     /// Made at the first failure.
     errors: Option<Journal>,
-    line: Vec<u8>,
+    lines: Vec<u8>,
 }
 
 impl Output {
@@ -52,7 +52,7 @@ impl Output {
                 .with_context(|| format!("cannot replace {}", errors_path.display()))?;
         }
         answers.mend(sound)?;
-        Ok(Self { answers, errors_path, errors: None, line: Vec::new() })
+        Ok(Self { answers, errors_path, errors: None, lines: Vec::new() })
     }
 
     /// Tells `plan` what the output holds, if there is one, and writes nothing.
@@ -66,16 +66,22 @@ impl Output {
         Ok(())
     }
 
-    /// Hands the record to the operating system, so that it outlives this process.
-    pub(super) fn append(&mut self, record: &Record) -> anyhow::Result<()> {
-        self.line.clear();
-        record.write(&mut self.line)?;
-        let journal = match (&record.error, &mut self.errors) {
-            (None, _) => &mut self.answers,
-            (Some(_), Some(errors)) => errors,
-            (Some(_), none) => none.insert(Journal::open(&self.errors_path)?),
-        };
-        journal.append(&self.line)
+    /// Hands the records to the operating system, so that they outlive this process.
+    pub(super) fn append<'a>(
+        &mut self,
+        records: impl Iterator<Item = &'a Record>,
+    ) -> anyhow::Result<()> {
+        let (answers, failures) = (&mut self.lines, &mut Vec::new());
+        answers.clear();
+        for record in records {
+            record.write(if record.error.is_none() { answers } else { failures })?;
+        }
+        self.answers.append(answers)?;
+        match &mut self.errors {
+            _ if failures.is_empty() => Ok(()),
+            Some(errors) => errors.append(failures),
+            none => none.insert(Journal::open(&self.errors_path)?).append(failures),
+        }
     }
 
     /// Makes a function that blocks until the answers so far would outlive a power cut.

@@ -3,19 +3,21 @@
 use std::{
     cell::{OnceCell, RefCell},
     convert::Infallible,
+    future::poll_fn,
     pin::pin,
     sync::Arc,
+    task::Poll,
     time::Duration,
 };
 
 use futures_util::{FutureExt, StreamExt, stream};
-use http::StatusCode;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tower::service_fn;
-use tower_pace::{Client, batch::Batch, signal::Verdict};
+use tower_pace::{Client, batch::Batch};
 
 use super::{
     attempts::{Attempts, NoAnswer},
+    judge::Judge,
     output::Output,
     progress::{self, Progress},
     send::{Prepared, Sent, send},
@@ -28,12 +30,10 @@ use crate::{terminal::harmless, waiting};
 /// A power cut costs the answers of about this long.
 const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
+const RESULTS_PER_WRITE: usize = 32;
+
 /// Enough to show a mistake that every line shares.
 const FAILURES_SHOWN: u64 = 5;
-
-/// Some providers answer a bad key with 403, which elsewhere is one request's own fault. The key is
-/// taken to be bad if the first so many requests that have not failed before all get it.
-pub(super) const WITNESSES: usize = 10;
 
 pub(super) struct Run<'a> {
     pub(super) client: Client,
@@ -69,38 +69,39 @@ impl Run<'_> {
         let notes = progress.notes();
         let tell_news = || self.attempts.take_news().into_iter().for_each(|news| notes.say(news));
 
-        // A result is written before its place goes to the next request, so that a kill repeats no
-        // more requests than the concurrency.
-        let save = async {
-            let (mut results, mut forbidden) = (pin!(results), 0);
-            while let Some((_, Ok(sent))) = results.next().await {
-                let Some(sent) = sent else { continue };
-                let status = sent.record.response.as_ref().map(|reply| reply.status);
-                if sent.is_witness && status == Some(StatusCode::FORBIDDEN) {
-                    forbidden += 1;
-                    if forbidden == WITNESSES {
-                        stop(Stop::KeyRefused(what_failed(&sent)));
-                    }
-                }
-                if let Some(reason) = reason_to_stop(&sent) {
-                    stop(reason);
-                    continue;
-                }
-                // Once sending has stopped, a request that would have been retried has not failed.
-                let may_pass = matches!(sent.verdict, Verdict::Throttled | Verdict::Transient)
-                    || sent.record.response.is_none();
-                if may_pass && stopped.get().is_some() {
-                    continue;
-                }
-                output.append(&sent.record)?;
-                let mut tally = counts.borrow_mut();
+        let mut write = |finished: &mut Vec<Sent>| {
+            output.append(finished.iter().map(|sent| &sent.record))?;
+            let mut tally = counts.borrow_mut();
+            for sent in finished.drain(..) {
                 tally.add(&sent);
                 if let Some(error) = sent.record.error.filter(|_| tally.failed <= FAILURES_SHOWN) {
                     let (id, message) = (harmless(&sent.record.id), harmless(&error.message));
                     notes.say(format_args!("\"{id}\" failed: {message}"));
                 }
             }
-            Ok(())
+            anyhow::Ok(())
+        };
+        // Results that are ready together share one write. It comes before this task yields, and so
+        // before the runtime's one thread can send the requests that took their places. A kill
+        // therefore repeats no more requests than the concurrency.
+        let save = async {
+            let (mut results, mut finished) = (pin!(results), Vec::new());
+            let mut judge = Judge::default();
+            let saving = poll_fn(|cx| {
+                loop {
+                    let polled = results.poll_next_unpin(cx);
+                    let Poll::Ready(Some((_, Ok(sent)))) = polled else {
+                        write(&mut finished)?;
+                        return polled.map(|_| anyhow::Ok(()));
+                    };
+                    let is_stopping = stopped.get().is_some();
+                    finished.extend(sent.filter(|sent| judge.is_final(sent, is_stopping, stop)));
+                    if finished.len() == RESULTS_PER_WRITE {
+                        write(&mut finished)?;
+                    }
+                }
+            });
+            saving.await
         };
         let show = async {
             let mut ticks = interval(progress::TICK);
@@ -141,22 +142,6 @@ impl Run<'_> {
         tell_news();
         saved.err().map(Stop::CannotSave).or(stopped.into_inner())
     }
-}
-
-/// A failure that every other request would meet as well.
-fn reason_to_stop(sent: &Sent) -> Option<Stop> {
-    let said = || what_failed(sent);
-    match sent.verdict {
-        Verdict::RouteRefused if sent.record.response.is_none() => Some(Stop::Unreachable(said())),
-        Verdict::RouteRefused => Some(Stop::KeyRefused(said())),
-        Verdict::QuotaExhausted => Some(Stop::CreditSpent(said())),
-        _ => None,
-    }
-}
-
-fn what_failed(sent: &Sent) -> String {
-    let message = sent.record.error.as_ref().map_or("", |error| &error.message);
-    format!("\"{}\" failed: {message}", sent.record.id)
 }
 
 async fn keep_synced(

@@ -58,6 +58,9 @@ impl Secrets {
     }
 
     pub(super) fn mask_text(&self, text: String) -> String {
+        if self.0.iter().all(|secret| secret.find(text.as_bytes()).is_none()) {
+            return text;
+        }
         String::from_utf8_lossy(&self.mask_error(text.into())).into_owned()
     }
 

@@ -31,7 +31,7 @@ pub(super) struct Prepared {
     pub(super) id: String,
     pub(super) fingerprint: u64,
     pub(super) request: Request<Body>,
-    /// Whether it is one of the run's [`WITNESSES`](super::run::WITNESSES).
+    /// Whether it is one of the run's [`WITNESSES`](super::judge::WITNESSES).
     pub(super) is_witness: bool,
 }
 
