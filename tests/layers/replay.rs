@@ -31,7 +31,8 @@ async fn every_attempt_gets_the_same_bytes_wherever_earlier_ones_stopped() {
         let mut frames = chunks(count);
         frames.extend(trailers.clone().map(|trailers| Ok(Frame::trailers(trailers))));
 
-        let (mut body, recording) = Recording::start(streamed(frames), 1000);
+        let mut body = streamed(frames);
+        let recording = Recording::start(&mut body, 1000);
         for _ in 0..rng.usize(1..4) {
             for _ in 0..rng.u8(..count + 3) {
                 body.frame().await;
@@ -51,7 +52,8 @@ async fn every_attempt_gets_the_same_bytes_wherever_earlier_ones_stopped() {
 async fn a_body_that_failed_is_not_replayed_short() {
     let mut frames = chunks(1);
     frames.push(Err("the disk failed"));
-    let (body, recording) = Recording::start(streamed(frames), 1000);
+    let mut body = streamed(frames);
+    let recording = Recording::start(&mut body, 1000);
     assert!(body.bytes().await.is_err());
     assert!(recording.replay().is_none());
 }

@@ -38,7 +38,8 @@ pub struct Usage {
 
 /// Response extension: settles the request's [`Cost`] with the limiter that admitted it.
 ///
-/// Only the first report counts. Without one, the estimate stands.
+/// It is there if the limiter has a declared limit, a reported limit on tokens or a hook. Only the
+/// first report counts. Without one, the estimate stands.
 #[derive(Clone)]
 pub struct Settlement(Arc<dyn Fn(Usage) + Send + Sync>);
 

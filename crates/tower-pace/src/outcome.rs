@@ -88,14 +88,19 @@ pub(crate) fn take_notes<B>(outcome: Outcome<B>) -> (Outcome<B>, Notes) {
     }
 }
 
-pub(crate) fn annotate<B>(outcome: Outcome<B>, write: impl FnOnce(&mut Notes)) -> Outcome<B> {
-    let (outcome, mut notes) = take_notes(outcome);
-    write(&mut notes);
+/// Changes the notes in place, since moving a response costs more than judging it.
+#[cold]
+pub(crate) fn annotate<B>(outcome: &mut Outcome<B>, write: impl FnOnce(&mut Notes)) {
     match outcome {
-        Ok(mut response) => {
-            response.extensions_mut().insert(notes);
-            Ok(response)
+        Ok(response) => write(response.extensions_mut().get_or_insert_default()),
+        Err(error) => {
+            if !error.is::<Noted>() {
+                let bare = std::mem::replace(error, fmt::Error.into());
+                *error = Box::new(Noted { notes: Notes::default(), error: bare });
+            }
+            if let Some(Noted { notes, .. }) = error.downcast_mut() {
+                write(notes);
+            }
         }
-        Err(error) => Err(Box::new(Noted { notes, error })),
     }
 }

@@ -49,20 +49,20 @@ struct Tape {
 }
 
 impl Recording {
-    /// Returns the body to send first, and its recording, which holds at most `cap` bytes.
+    /// Has `body` recorded as it is sent, up to `cap` bytes.
     #[inline]
-    pub fn start(body: Body, cap: usize) -> (Body, Self) {
+    pub fn start(body: &mut Body, cap: usize) -> Self {
         if let Some(bytes) = body.in_memory().cloned() {
-            return (body, Self(Kind::InMemory(bytes)));
+            return Self(Kind::InMemory(bytes));
         }
         if body.is_end_stream() {
-            return (body, Self(Kind::InMemory(Bytes::new())));
+            return Self(Kind::InMemory(Bytes::new()));
         }
         if body.size_hint().lower() > cap as u64 {
-            return (body, Self(Kind::TooLong));
+            return Self(Kind::TooLong);
         }
         let tape = Arc::new(Mutex::new(Tape {
-            source: body,
+            source: std::mem::take(body),
             source_ended: false,
             frames: VecDeque::new(),
             trailers: None,
@@ -73,7 +73,8 @@ impl Recording {
             unplayed: 0,
             trailers_played: false,
         }));
-        (Body::new(Playback { tape: Arc::clone(&tape), attempt: 0 }), Self(Kind::Taped(tape)))
+        *body = Body::new(Playback { tape: Arc::clone(&tape), attempt: 0 });
+        Self(Kind::Taped(tape))
     }
 
     pub(super) fn in_memory(&self) -> Option<&Bytes> {

@@ -18,8 +18,8 @@ pub trait Replay: Sized {
     /// What is kept for later attempts.
     type Spare;
 
-    /// Splits off a spare. A stream longer than `cap` bytes is sent once.
-    fn split(self, cap: usize) -> (Self, Self::Spare);
+    /// Makes a spare, before the body is sent. A stream longer than `cap` bytes is sent once.
+    fn spare(&mut self, cap: usize) -> Self::Spare;
 
     /// The body for another attempt, or `None` if it cannot be sent again.
     fn replay(spare: &Self::Spare) -> Option<Self>;
@@ -41,8 +41,8 @@ macro_rules! by_cloning {
             type Spare = Self;
 
             #[inline]
-            fn split(self, _cap: usize) -> (Self, Self) {
-                (Clone::clone(&self), self)
+            fn spare(&mut self, _cap: usize) -> Self {
+                Clone::clone(self)
             }
 
             fn replay(spare: &Self) -> Option<Self> {
@@ -73,7 +73,7 @@ impl Replay for Body {
     type Spare = Recording;
 
     #[inline]
-    fn split(self, cap: usize) -> (Self, Recording) {
+    fn spare(&mut self, cap: usize) -> Recording {
         Recording::start(self, cap)
     }
 
@@ -96,9 +96,11 @@ macro_rules! by_recording {
         impl $crate::body::Replay for $body {
             type Spare = $crate::body::Recording;
 
-            fn split(self, cap: usize) -> (Self, Self::Spare) {
-                let (body, spare) = Self::Spare::start($crate::Body::new(self), cap);
-                ($wrap(body), spare)
+            fn spare(&mut self, cap: usize) -> Self::Spare {
+                let mut body = $crate::Body::new(std::mem::take(self));
+                let spare = Self::Spare::start(&mut body, cap);
+                *self = $wrap(body);
+                spare
             }
 
             fn replay(spare: &Self::Spare) -> Option<Self> {

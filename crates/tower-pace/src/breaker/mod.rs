@@ -13,10 +13,10 @@ pub use crate::event::BreakerState;
 use crate::{
     InvalidSetting,
     event::{Cause, Event},
-    gate::{Gate, Pass, Policy, Settings, gated_service},
+    gate::{Gate, GatedFuture, Pass, Policy, Settings, gated_service},
     outcome::{self, Outcome},
     setting::require,
-    signal::Verdict,
+    signal::{Signal, Verdict},
 };
 
 /// Opens during an outage, lets probes through now and then, and closes when one succeeds.
@@ -171,18 +171,22 @@ impl BreakerHandle {
     }
 }
 
-gated_service!(CircuitBreakerLayer => CircuitBreaker, Breaker, finish, R);
+gated_service!(CircuitBreakerLayer => CircuitBreaker, Breaker, |call, cx| GatedFuture::poll_with(call, cx, finish), R);
 
 #[inline]
-fn finish<R>(outcome: Outcome<R>, pass: &mut Pass<Breaker>) -> Outcome<R> {
-    let signal = outcome::signal(&outcome);
+fn finish<R>(outcome: &mut Outcome<R>, pass: &mut Pass<Breaker>) {
+    let signal = outcome::signal(outcome);
     let is_up =
         outcome.is_ok() && !matches!(signal.verdict, Verdict::Transient | Verdict::Throttled);
     if is_up && pass.ticket().is_some_and(|ticket| !ticket.wants_success) {
         pass.discard();
-        return outcome;
+    } else {
+        record(outcome, (signal, is_up), pass);
     }
-    let cause = Cause::of(&outcome, signal);
+}
+
+fn record<R>(outcome: &mut Outcome<R>, (signal, is_up): (Signal, bool), pass: &mut Pass<Breaker>) {
+    let cause = Cause::of(outcome, signal);
     let is_outage = pass.resolve(|breaker, ticket, now| {
         let health = match signal.verdict {
             _ if is_up => Health::Up,
@@ -197,7 +201,6 @@ fn finish<R>(outcome: Outcome<R>, pass: &mut Pass<Breaker>) -> Outcome<R> {
         health == Health::Down && (ticket.probe_sent.is_some() || opens_it)
     });
     if is_outage {
-        return outcome::annotate(outcome, |notes| notes.probe = true);
+        outcome::annotate(outcome, |notes| notes.probe = true);
     }
-    outcome
 }

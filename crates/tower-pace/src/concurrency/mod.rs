@@ -6,10 +6,16 @@ mod shared;
 mod slots;
 mod state;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
-use http::{Response, StatusCode};
+use http::{Request, Response, StatusCode};
 use http_body::Body;
+use tower::Service;
 
 pub use self::body::ResponseBody;
 use self::{
@@ -20,8 +26,8 @@ use crate::{
     BoxError, InvalidSetting,
     event::Event,
     fleet::{Link, Scope},
-    gate::{Gate, Pass, Settings, gated_service},
-    outcome::{self, Crowding, Outcome},
+    gate::{Gate, GatedFuture, Pass, Settings, gated_service},
+    outcome::{Crowding, Notes, Outcome},
     setting::{literal, require},
     signal::{Quotas, Signal, Verdict},
     timed_out::TimedOut,
@@ -158,16 +164,33 @@ impl ConcurrencyLimitLayer {
     }
 }
 
-gated_service!(ConcurrencyLimitLayer => ConcurrencyLimit, Permits, finish, ResponseBody<R>, Body);
+gated_service!(ConcurrencyLimitLayer => ConcurrencyLimit, Permits, poll, ResponseBody<R>, Body);
 
 #[inline]
-fn finish<R: Body>(outcome: Outcome<R>, pass: &mut Pass<Permits>) -> Outcome<ResponseBody<R>> {
-    let mut response = outcome.inspect_err(|error| learn_from_error(error, pass))?;
+fn poll<S, B, R: Body>(
+    call: Pin<&mut GatedFuture<Permits, S, B>>,
+    cx: &mut Context<'_>,
+) -> Poll<Outcome<ResponseBody<R>>>
+where
+    S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>> + Clone,
+{
+    let mut permit = None;
+    let polled = call.poll_with(cx, |outcome, pass| permit = finish(outcome, pass));
+    polled.map_ok(|response| response.map(|body| ResponseBody::new(body, permit)))
+}
+
+/// Returns the permit, if the body is to hold it.
+#[inline]
+fn finish<R: Body>(
+    outcome: &mut Outcome<R>,
+    pass: &mut Pass<Permits>,
+) -> Option<Box<Pass<Permits>>> {
+    let response = outcome.as_mut().inspect_err(|error| learn_from_error(error, pass)).ok()?;
     let mut answered = None;
     if let Some(&Permit::Request(Some(sent))) = pass.ticket() {
-        let signal = Signal::of_response(&response);
-        if is_refusal(&response, signal) {
-            response = learn(response, signal, sent, pass)?;
+        let signal = Signal::of_response(response);
+        if is_refusal(response, signal) {
+            learn(response, signal, sent, pass);
         } else {
             answered = Some(sent);
         }
@@ -184,8 +207,7 @@ fn finish<R: Body>(outcome: Outcome<R>, pass: &mut Pass<Permits>) -> Outcome<Res
         }
         (!has_ended).then(|| permits.await_reader(now.get()))
     });
-    let permit = (!has_ended).then(|| Box::new(pass.hand_on()));
-    Ok(response.map(|body| ResponseBody::new(body, permit)))
+    (!has_ended).then(|| Box::new(pass.hand_on()))
 }
 
 #[cold]
@@ -208,26 +230,22 @@ fn is_refusal<R>(response: &Response<R>, signal: Signal) -> bool {
 
 /// Learns from a refusal, and tells the layers above if the number in flight explains it.
 #[cold]
-fn learn<R>(
-    mut response: Response<R>,
-    signal: Signal,
-    sent: slots::Sent,
-    pass: &Pass<Permits>,
-) -> Outcome<R> {
+fn learn<R>(response: &mut Response<R>, signal: Signal, sent: slots::Sent, pass: &Pass<Permits>) {
     let wait = signal.wait.unwrap_or_default();
     let has_other_cause = wait > LONGEST_CROWDED_WAIT
-        || Quotas::of_response(&response).iter().any(crate::signal::Quota::is_nearly_spent);
+        || Quotas::of_response(response).iter().any(crate::signal::Quota::is_nearly_spent);
     let crowding = pass.gate().update(|state, now| {
         let sent = (sent, state.policy.in_flight(now));
         let slots = state.policy.learned.as_mut();
         slots.map_or(Crowding::No, |slots| slots.on_refusal(sent, wait, has_other_cause, now.get()))
     });
     if crowding == Crowding::No {
-        return Ok(response);
+        return;
     }
     if crowding == Crowding::Confirmed {
         // A full server is not a failing one, so its 503 must cost no attempt and trip no breaker.
         response.extensions_mut().insert(Signal { verdict: Verdict::Throttled, ..signal });
     }
-    outcome::annotate(Ok(response), |notes| (notes.crowding, notes.paced) = (crowding, true))
+    let notes = response.extensions_mut().get_or_insert_default::<Notes>();
+    (notes.crowding, notes.paced) = (crowding, true);
 }

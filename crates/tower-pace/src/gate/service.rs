@@ -247,16 +247,20 @@ impl<P: Policy, S, B, R> GatedFuture<P, S, B>
 where
     S: Service<Request<B>, Response = Response<R>, Error: Into<BoxError>> + Clone,
 {
-    /// Drives the request, and gives its outcome and its pass to `finish` if it was admitted.
+    /// Drives the request, and shows its outcome and its pass to `finish` if it was admitted.
     #[inline]
-    pub(crate) fn poll_with<T>(
+    pub(crate) fn poll_with(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-        finish: impl FnOnce(Outcome<R>, &mut Pass<P>) -> Outcome<T>,
-    ) -> Poll<Outcome<T>> {
+        finish: impl FnOnce(&mut Outcome<R>, &mut Pass<P>),
+    ) -> Poll<Outcome<R>> {
         loop {
             if let Projected::Sent { future, pass } = self.as_mut().project() {
-                return Poll::Ready(finish(ready!(future.poll(cx)).map_err(Into::into), pass));
+                let mut polled = future.poll(cx).map_err(Into::into);
+                if let Poll::Ready(outcome) = &mut polled {
+                    finish(outcome, pass);
+                }
+                return polled;
             }
             ready!(self.as_mut().poll_send(cx))?;
         }
@@ -279,9 +283,9 @@ where
 
 /// Defines a layer's public service and future around a policy.
 ///
-/// `$finish` turns an outcome with body `R` and its pass into an outcome with body `$body`.
+/// `$poll` drives a [`GatedFuture`] with body `R` to an outcome with body `$body`.
 macro_rules! gated_service {
-    ($layer:ident => $service:ident, $policy:ty, $finish:path, $body:ty $(, $bound:path)?) => {
+    ($layer:ident => $service:ident, $policy:ty, $poll:expr, $body:ty $(, $bound:path)?) => {
         #[doc = concat!("The service that [`", stringify!($layer), "`] makes.")]
         #[derive(Clone)]
         pub struct $service<S>($crate::gate::Gated<$policy, S>);
@@ -355,7 +359,7 @@ macro_rules! gated_service {
                 self: std::pin::Pin<&mut Self>,
                 cx: &mut std::task::Context<'_>,
             ) -> std::task::Poll<Self::Output> {
-                self.project().inner.poll_with(cx, $finish)
+                $poll(self.project().inner, cx)
             }
         }
     };

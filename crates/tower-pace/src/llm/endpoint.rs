@@ -77,10 +77,12 @@ fn is_api_root(segment: &str, parent: &str) -> bool {
 /// assert_eq!(tower_pace::llm::model_in_path(path), Some("gemini-flash"));
 /// ```
 pub fn model_in_path(path: &str) -> Option<&str> {
-    let between = |before: &str, after: char| {
-        let start = memchr::memmem::find(path.as_bytes(), before.as_bytes())? + before.len();
-        Some(path.get(start..)?.split_once(after)?.0)
+    let after = |part: &str| {
+        let mut tails =
+            (0..path.len()).filter(|&at| path.as_bytes()[at] == b'/').map(|at| &path[at..]);
+        tails.find_map(|tail| tail.strip_prefix(part))
     };
+    let between = |before, end: char| Some(after(before)?.split_once(end)?.0);
     between("/openai/deployments/", '/')
         .or_else(|| between("/models/", ':'))
         .or_else(|| between("/model/", '/'))

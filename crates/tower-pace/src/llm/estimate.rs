@@ -1,6 +1,6 @@
 //! The tokens that a request will take, judged from its body in one pass.
 
-use std::fmt;
+use std::{borrow::Cow, fmt};
 
 use serde::{
     Deserialize, Deserializer,
@@ -44,7 +44,7 @@ pub struct Estimate {
 pub fn estimate(body: &[u8]) -> Option<Estimate> {
     // serde would also fill a struct from an array.
     body.trim_ascii_start().strip_prefix(b"{")?;
-    let request: Request = serde_json::from_slice(body).ok()?;
+    let request: Request<'_> = serde_json::from_slice(body).ok()?;
 
     let prompts =
         [request.messages, request.input, request.prompt, request.contents, request.requests];
@@ -72,7 +72,7 @@ pub fn estimate(body: &[u8]) -> Option<Estimate> {
     let max_output = u64::from((cap * answers) as u32);
 
     Some(Estimate {
-        model: request.model.as_deref().and_then(model),
+        model: request.model.and_then(|Name(name)| model(&name)),
         cost: Cost { input: bytes.div_ceil(BYTES_PER_TOKEN), max_output },
     })
 }
@@ -82,8 +82,9 @@ pub(super) fn model(name: &str) -> Option<Model> {
 }
 
 #[derive(Deserialize)]
-struct Request {
-    model: Option<String>,
+struct Request<'a> {
+    #[serde(borrow)]
+    model: Option<Name<'a>>,
 
     messages: Option<Prose>,
     #[serde(alias = "inputText")]
@@ -111,6 +112,10 @@ struct Request {
     #[serde(rename = "generationConfig", alias = "generation_config", alias = "inferenceConfig")]
     config: Option<Config>,
 }
+
+/// serde borrows a `Cow` only where it is a field's whole type.
+#[derive(Deserialize)]
+struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 
 #[derive(Default, Deserialize)]
 struct Config {
@@ -240,9 +245,9 @@ struct Key {
 
 impl<'de> Deserialize<'de> for Key {
     fn deserialize<D: Deserializer<'de>>(key: D) -> Result<Self, D::Error> {
-        struct Name;
+        struct Member;
 
-        impl Visitor<'_> for Name {
+        impl Visitor<'_> for Member {
             type Value = Key;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -254,6 +259,6 @@ impl<'de> Deserialize<'de> for Key {
             }
         }
 
-        key.deserialize_str(Name)
+        key.deserialize_str(Member)
     }
 }

@@ -1,11 +1,12 @@
 //! The default key: one for each limit that a provider keeps.
 
 use std::{
-    hash::{DefaultHasher, Hasher},
+    hash::{DefaultHasher, Hash, Hasher},
     sync::Arc,
 };
 
 use http::{request::Parts, uri::Authority};
+use smallvec::SmallVec;
 
 use crate::{
     credential::CREDENTIAL_HEADERS,
@@ -13,7 +14,7 @@ use crate::{
 };
 
 /// A host, a credential and a model. It holds only a hash of the credential.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Upstream {
     authority: Option<Authority>,
     credential: u64,
@@ -79,6 +80,17 @@ impl Upstream {
     #[must_use]
     pub fn without_model(&self) -> Self {
         Self { model: None, ..self.clone() }
+    }
+}
+
+/// `Authority` hashes its bytes one at a time, which would be most of the cost of a look-up.
+impl Hash for Upstream {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let mut host =
+            SmallVec::<[u8; 64]>::from(self.authority().map_or("", Authority::as_str).as_bytes());
+        host.make_ascii_lowercase();
+        state.write(&host);
+        (self.credential, self.model(), self.route()).hash(state);
     }
 }
 

@@ -12,6 +12,9 @@ const GRAINS: u32 = 1024;
 /// Reached only by a log that is kept for longer than its window, to find out what the window is.
 const MAX_ENTRIES: usize = 3 * GRAINS as usize;
 
+/// A sum of fractions may be off by this much.
+const ROUNDING: f64 = 1e-6;
+
 /// A sliding window.
 #[derive(Clone, Debug)]
 pub(super) struct Log {
@@ -22,6 +25,8 @@ pub(super) struct Log {
     expired: usize,
     /// The sum of the others.
     total: f64,
+    /// Until when spending is added to the last entry.
+    grain_ends: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +38,7 @@ struct Entry {
 
 impl Log {
     pub(super) const fn new(window: Duration) -> Self {
-        Self { window, entries: VecDeque::new(), expired: 0, total: 0.0 }
+        Self { window, entries: VecDeque::new(), expired: 0, total: 0.0, grain_ends: None }
     }
 
     pub(super) fn window(&self) -> Duration {
@@ -57,11 +62,14 @@ impl Log {
         }
         self.total += amount;
         match self.entries.back_mut() {
-            Some(entry) if (now - entry.first).saturating_mul(GRAINS) < self.window => {
+            Some(entry) if self.grain_ends.is_some_and(|end| now < end) => {
                 entry.last = now;
                 entry.amount += amount;
             }
-            _ => self.entries.push_back(Entry { first: now, last: now, amount }),
+            _ => {
+                self.grain_ends = Some(after(now, self.window / GRAINS));
+                self.entries.push_back(Entry { first: now, last: now, amount });
+            }
         }
     }
 
@@ -117,9 +125,13 @@ impl Log {
     /// When at most `allowed` will be left in the window, or nothing at all. `None` is now.
     #[inline]
     pub(super) fn next(&mut self, allowed: f64, now: Instant) -> Option<Instant> {
-        let mut excess = self.spent(now) - allowed.max(0.0);
+        let excess = self.spent(now) - allowed.max(0.0);
+        if excess > ROUNDING { self.when_freed(excess) } else { None }
+    }
+
+    fn when_freed(&self, mut excess: f64) -> Option<Instant> {
         let blocking = self.entries.range(self.expired..).take_while(|entry| {
-            let blocks = excess > 1e-6;
+            let blocks = excess > ROUNDING;
             excess -= entry.amount;
             blocks
         });

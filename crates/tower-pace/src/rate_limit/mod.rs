@@ -39,7 +39,7 @@ use crate::{
     Reason, Rejected,
     event::Event,
     fleet::{Link, Scope},
-    gate::{Gate, Pass, Policy, Settings, gated_service},
+    gate::{Gate, GatedFuture, Pass, Policy, Settings, gated_service},
     marks::{Advertised, Settlement},
     outcome::{self, Outcome},
     setting::literal,
@@ -195,7 +195,10 @@ impl RateLimitLayer {
     /// Calls `hook` for each wait, refusal, settlement and learned limit.
     #[must_use]
     pub fn on_event(self, hook: impl Fn(&Event) + Send + Sync + 'static) -> Self {
-        self.gate.update(|state, _| state.settings.observer.add(hook));
+        self.gate.update(|state, _| {
+            state.policy.is_observed = true;
+            state.settings.observer.add(hook);
+        });
         self
     }
 
@@ -224,46 +227,51 @@ impl Default for RateLimitLayer {
     }
 }
 
-gated_service!(RateLimitLayer => RateLimit, Limiter, finish, R);
+gated_service!(RateLimitLayer => RateLimit, Limiter, |call, cx| GatedFuture::poll_with(call, cx, finish), R);
 
 #[inline]
-fn finish<R>(mut outcome: Outcome<R>, pass: &mut Pass<Limiter>) -> Outcome<R> {
-    if let (Ok(response), Some(Ticket { is_advertised: true, .. })) = (&mut outcome, pass.ticket())
-    {
+fn finish<R>(outcome: &mut Outcome<R>, pass: &mut Pass<Limiter>) {
+    match pass.ticket() {
+        Some(ticket) if outcome.is_err() || ticket.is_followed() => follow(outcome, *ticket, pass),
+        _ => pass.discard(),
+    }
+}
+
+fn follow<R>(outcome: &mut Outcome<R>, ticket: Ticket, pass: &mut Pass<Limiter>) {
+    if let (Ok(response), true) = (&mut *outcome, ticket.is_advertised) {
         let quota = pass.gate().read(|state, now| state.policy.bucket(now)).map(Into::into);
         response.extensions_mut().insert(Advertised(quota.into_iter().collect()));
     }
-    let is_unsent = outcome::rejection(&outcome).is_some();
-    let Some(&ticket) = pass.ticket().filter(|t| t.is_watched() || t.cost.is_some() || is_unsent)
-    else {
-        pass.discard();
-        return outcome;
-    };
-    let signal = outcome::signal(&outcome);
-    let quotas = match &outcome {
+    let is_unsent = outcome::rejection(outcome).is_some();
+    if !ticket.is_watched() && ticket.cost.is_none() && !is_unsent {
+        return pass.discard();
+    }
+    let signal = outcome::signal(outcome);
+    let quotas = match &*outcome {
         Ok(response) if ticket.is_watched() => Quotas::of_response(response),
         _ => Quotas::default(),
     };
-    let fate = fate(&outcome, signal, &quotas);
+    let fate = fate(outcome, signal, &quotas);
     let is_throttle = matches!(fate, Fate::Throttled { .. });
+    let mut wants_usage = false;
     let too_large = pass.resolve(|limiter, ticket, now| {
         limiter.resolve(ticket, fate, now);
         if is_unsent {
             limiter.take_back(ticket, now);
         }
+        wants_usage = limiter.wants_usage();
         let learner = limiter.learner.as_ref().filter(|_| is_throttle)?;
         learner.mirrors.never_fits(ticket.cost, &quotas, &limiter.estimator)
     });
     if let Some((cost, limit)) = too_large {
-        return Err(Box::new(Rejected::new(Reason::TooLarge { cost, limit }, None)));
-    }
-    if let (Ok(response), Some(_), Fate::Counted(_)) = (&mut outcome, ticket.cost, fate) {
+        *outcome = Err(Box::new(Rejected::new(Reason::TooLarge { cost, limit }, None)));
+    } else if is_throttle && ticket.is_watched() {
+        outcome::annotate(outcome, |notes| notes.paced = true);
+    } else if let (Ok(response), Some(_), Fate::Counted(_)) = (outcome, ticket.cost, fate)
+        && wants_usage
+    {
         offer_settlement(response, pass.gate(), ticket);
     }
-    if is_throttle && ticket.is_watched() {
-        return outcome::annotate(outcome, |notes| notes.paced = true);
-    }
-    outcome
 }
 
 #[inline]

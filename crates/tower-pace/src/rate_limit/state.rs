@@ -35,6 +35,7 @@ pub(super) struct Limiter {
     pub(super) charging: Option<Charging>,
     pub(super) cap: Duration,
     pub(super) advertises: bool,
+    pub(super) is_observed: bool,
     pub(super) estimator: Estimator,
     /// What holds the head, until when, and since when it has been held.
     pub(super) waiting: Option<(Wait, Instant, Instant)>,
@@ -60,6 +61,12 @@ impl Ticket {
     pub(super) fn is_watched(&self) -> bool {
         self.learned.is_some()
     }
+
+    /// Whether there is anything to do about a response.
+    #[inline]
+    pub(super) fn is_followed(&self) -> bool {
+        self.is_watched() || self.cost.is_some() || self.is_advertised
+    }
 }
 
 impl Limiter {
@@ -73,6 +80,7 @@ impl Limiter {
             charging: None,
             cap: DEFAULT_CAP,
             advertises: false,
+            is_observed: false,
             estimator: Estimator::default(),
             waiting: None,
             paused_until: None,
@@ -90,6 +98,7 @@ impl Limiter {
             charging: self.charging,
             cap: self.cap,
             advertises: self.advertises,
+            is_observed: self.is_observed,
             ..Self::new()
         }
     }
@@ -106,6 +115,14 @@ impl Limiter {
     fn charging(&self) -> Charging {
         let shown = || self.learner.as_ref()?.mirrors.charging();
         self.charging.or_else(shown).unwrap_or(Charging::Sum)
+    }
+
+    /// Whether anyone has a use for the tokens that a request took, which are costly to find.
+    pub(super) fn wants_usage(&self) -> bool {
+        self.is_observed
+            || self.declared.is_some()
+            || self.shared.is_some()
+            || self.learner.as_ref().is_some_and(|learner| learner.mirrors.charging().is_some())
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_core::future::BoxFuture;
-use http::{Request, Response, request::Parts};
+use http::{Request, Response};
 use parking_lot::Mutex;
 use pin_project_lite::pin_project;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
@@ -18,6 +18,7 @@ use tower::{Service, ServiceExt};
 
 use super::{
     Shared,
+    head::Head,
     state::{History, Plan},
 };
 use crate::{
@@ -50,7 +51,7 @@ pub(super) struct Origin<S> {
 /// What it takes to send a request again.
 pub(super) struct Resend<S, B: Replay> {
     pub(super) origin: Arc<Origin<S>>,
-    pub(super) head: Parts,
+    pub(super) head: Head,
     pub(super) spare: B::Spare,
     pub(super) key_is_ours: bool,
 }
@@ -67,7 +68,7 @@ pin_project! {
 
 impl<S: Service<Request<B>>, B: Replay, R> ResponseFuture<S, B, R> {
     #[inline]
-    pub(super) fn new(first: S::Future, resend: Resend<S, B>) -> Self {
+    pub(super) fn new(resend: Resend<S, B>, first: S::Future) -> Self {
         Self { first: Some(first), resend: Some(resend), later: None }
     }
 }
@@ -92,7 +93,6 @@ where
         let mut this = self.project();
         if let Some(first) = this.first.as_mut().as_pin_mut() {
             let outcome = ready!(first.poll(cx)).map_err(Into::into);
-            this.first.set(None);
             let cause = Cause::of(&outcome, outcome::signal(&outcome));
             let is_final =
                 || cause.signal.verdict == Verdict::Success || !outcome::notes(&outcome).rerouted;
@@ -107,6 +107,7 @@ where
                 }
                 return Poll::Ready(outcome.map(|response| response.map(Peeked::whole)));
             }
+            this.first.set(None);
             *this.later = this.resend.take().map(|resend| resend.boxed(outcome));
         }
         match this.later {
@@ -185,17 +186,16 @@ where
     }
 
     /// Puts the question with the body at hand, since that may show what the request does.
-    fn is_repeatable(&mut self) -> bool {
-        self.head.extensions.insert(Content(B::spare_bytes(&self.spare)));
-        let repeatable = self.origin.shared.config.is_repeatable(&self.head, self.key_is_ours);
-        self.head.extensions.remove::<Content>();
-        repeatable
+    fn is_repeatable(&self) -> bool {
+        let mut head = self.head.to_parts();
+        head.extensions.insert(Content(B::spare_bytes(&self.spare)));
+        self.origin.shared.config.is_repeatable(&head, self.key_is_ours)
     }
 
     /// Makes the planned attempt. `None` means that time ran out.
     async fn send(&mut self, plan: Plan, body: B, repeatable: bool) -> Option<Outcome<R>> {
         let give_up = plan.send_by;
-        let mut request = Request::from_parts(self.head.clone(), body);
+        let mut request = Request::from_parts(self.head.to_parts(), body);
         request.extensions_mut().insert(plan.attempt);
         request.extensions_mut().insert(SendBy(give_up));
         // The earlier refusal would tell the caller that a request which may have run did not.

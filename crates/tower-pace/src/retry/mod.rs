@@ -3,6 +3,7 @@
 mod backoff;
 mod budget;
 mod future;
+mod head;
 mod state;
 
 use std::{
@@ -27,6 +28,7 @@ pub use self::{
 use self::{
     budget::Balance,
     future::{Origin, Resend},
+    head::Head,
     state::{Config, IDEMPOTENCY_KEY, RepeatableIf},
 };
 use crate::{
@@ -221,23 +223,24 @@ where
     }
 
     #[inline]
-    fn call(&mut self, request: Request<B>) -> Self::Future {
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let Shared { config, state } = &*self.origin.shared;
         state.requests.fetch_add(1, Ordering::Relaxed);
-        let (mut head, body) = request.into_parts();
-        let key_is_ours = config.adds_idempotency_key && add_idempotency_key(&mut head);
-        let (body, spare) = body.split(config.max_replay_bytes);
+        let resend = Resend {
+            origin: Arc::clone(&self.origin),
+            key_is_ours: config.adds_idempotency_key && add_idempotency_key(&mut request),
+            spare: request.body_mut().spare(config.max_replay_bytes),
+            head: Head::of(&request),
+        };
         // The original is the one that is sent, since a copy has no room for more headers.
-        let origin = Arc::clone(&self.origin);
-        let resend = Resend { origin, head: head.clone(), spare, key_is_ours };
-        ResponseFuture::new(self.inner.call(Request::from_parts(head, body)), resend)
+        ResponseFuture::new(resend, self.inner.call(request))
     }
 }
 
 /// Says whether it added one.
-fn add_idempotency_key(head: &mut Parts) -> bool {
-    !head.method.is_idempotent()
-        && !head.headers.contains_key(IDEMPOTENCY_KEY)
+fn add_idempotency_key<B>(request: &mut Request<B>) -> bool {
+    !request.method().is_idempotent()
+        && !request.headers().contains_key(IDEMPOTENCY_KEY)
         && HeaderValue::try_from(uuid::Uuid::new_v4().to_string())
-            .is_ok_and(|key| head.headers.try_insert(IDEMPOTENCY_KEY, key).is_ok())
+            .is_ok_and(|key| request.headers_mut().try_insert(IDEMPOTENCY_KEY, key).is_ok())
 }

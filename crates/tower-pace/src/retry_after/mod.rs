@@ -9,7 +9,7 @@ use self::{shared::Shared, state::Pauses};
 use crate::{
     event::{Cause, Event},
     fleet::{Link, Scope},
-    gate::{Gate, Pass, Settings, gated_service},
+    gate::{Gate, GatedFuture, Pass, Settings, gated_service},
     outcome::{self, Outcome},
     signal::Verdict,
 };
@@ -93,17 +93,16 @@ impl Default for RetryAfterLayer {
     }
 }
 
-gated_service!(RetryAfterLayer => RetryAfter, Pauses, finish, R);
+gated_service!(RetryAfterLayer => RetryAfter, Pauses, |call, cx| GatedFuture::poll_with(call, cx, finish), R);
 
 #[inline]
-fn finish<R>(outcome: Outcome<R>, pass: &mut Pass<Pauses>) -> Outcome<R> {
-    let signal = outcome::signal(&outcome);
+fn finish<R>(outcome: &mut Outcome<R>, pass: &mut Pass<Pauses>) {
+    let signal = outcome::signal(outcome);
     match (signal.verdict, signal.wait) {
         (Verdict::Throttled | Verdict::Transient, Some(delay)) if !delay.is_zero() => {
-            let cause = Cause::of(&outcome, signal);
+            let cause = Cause::of(outcome, signal);
             pass.resolve(|pauses, (), now| pauses.extend(delay, cause, now.get()));
         }
         _ => pass.discard(),
     }
-    outcome
 }

@@ -249,7 +249,9 @@ impl Journey {
             let is_untried = |at: usize| !trail.has_tried(&shared.targets[at].name);
             (view.has_better_than(route), !is_stuck && view.healthy().any(|(at, _)| is_untried(at)))
         });
-        outcome::annotate(trail.attach(outcome), |left| *left = notes)
+        let mut outcome = trail.attach(outcome);
+        outcome::annotate(&mut outcome, |left| *left = notes);
+        outcome
     }
 
     /// Tells the route how its attempt ended, and says whether that was a probe that failed.

@@ -1,12 +1,14 @@
 //! A generation that began and then failed, which providers report inside an ordinary answer.
 
-use memchr::memmem;
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::ErrorBody;
 
-const MARKER: &[u8] = br#""error""#;
+static MARKER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(r#""error""#));
 
 #[derive(Deserialize)]
 struct Answer {
@@ -41,8 +43,8 @@ impl ErrorBody {
 
 /// Spares successes the parsing, also those of the Responses API, which all have `"error": null`.
 fn mentions_an_error(answer: &[u8]) -> bool {
-    memmem::find_iter(answer, MARKER).any(|at| {
-        let value = answer[at + MARKER.len()..].trim_ascii_start().strip_prefix(b":");
+    MARKER.find_iter(answer).any(|at| {
+        let value = answer[at + MARKER.needle().len()..].trim_ascii_start().strip_prefix(b":");
         !value.is_some_and(|value| value.trim_ascii_start().starts_with(b"null"))
     })
 }

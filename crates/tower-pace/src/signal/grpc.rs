@@ -16,11 +16,12 @@ const INTERNAL: u8 = 13;
 const UNAVAILABLE: u8 = 14;
 const UNAUTHENTICATED: u8 = 16;
 
+/// Each layer asks this of each success. Servers send `Content-Type` among their first headers,
+/// so a walk finds it sooner than hashing its name would.
 #[inline]
 pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
-    headers
-        .get(header::CONTENT_TYPE)
-        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+    let kind = headers.iter().find(|(name, _)| **name == header::CONTENT_TYPE);
+    kind.is_some_and(|(_, kind)| kind.as_bytes().starts_with(b"application/grpc"))
 }
 
 impl Signal {

@@ -24,9 +24,11 @@ impl Outline {
                 continue;
             }
             at += match (self.in_string, self.depth) {
-                (true, _) => memchr2(b'"', b'\\', rest),
-                (false, 1) => rest.iter().position(|byte| b"\"{},".contains(byte)),
-                (false, _) => memchr3(b'"', b'{', b'}', rest),
+                (true, _) => find(rest, b"\"\\", |far| memchr2(b'"', b'\\', far)),
+                (false, 1) => {
+                    rest.iter().position(|byte| matches!(byte, b'"' | b'{' | b'}' | b','))
+                }
+                (false, _) => find(rest, b"\"{}", |far| memchr3(b'"', b'{', b'}', far)),
             }?;
             let outer_depth = self.depth;
             match bytes[at] {
@@ -42,4 +44,16 @@ impl Outline {
             at += 1;
         }
     }
+}
+
+/// Finds one of `wanted`. It is usually too near for `search`, which is vectorised, to pay.
+#[inline]
+fn find<const N: usize>(
+    bytes: &[u8],
+    wanted: &[u8; N],
+    search: impl Fn(&[u8]) -> Option<usize>,
+) -> Option<usize> {
+    let (near, far) = bytes.split_at(bytes.len().min(16));
+    let is_wanted = |byte| wanted.iter().any(|one| one == byte);
+    near.iter().position(is_wanted).or_else(|| Some(near.len() + search(far)?))
 }
