@@ -2,6 +2,7 @@
 
 mod headers;
 mod nginx;
+mod noise;
 mod random;
 mod refusals;
 mod sweep;

@@ -5,9 +5,11 @@
 //! explains has a window, and is treated as one until it behaves otherwise.
 
 mod crowd;
+mod noise;
 mod pace;
 mod rounds;
 mod scout;
+mod sprint;
 mod window;
 
 use std::time::Duration;
@@ -15,6 +17,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use self::{
+    noise::Noise,
     pace::{Belief, Pace},
     rounds::{Hint, Point, Round, Rounds, Volley},
     scout::Scout,
@@ -51,6 +54,7 @@ pub(super) struct Blind {
     volley: Option<Volley>,
     judged: u64,
     rounds: Rounds,
+    noise: Noise,
     /// What we believed before the latest round, and whether we had rested.
     prior: (Option<Belief>, bool),
     has_seen_false_window: bool,
@@ -78,6 +82,7 @@ impl Default for Blind {
             volley: None,
             judged: 0,
             rounds: Rounds::default(),
+            noise: Noise::default(),
             prior: (None, false),
             has_seen_false_window: false,
             round_trip: RoundTrip::default(),
@@ -133,6 +138,11 @@ impl Blind {
                 return Some(complete);
             }
         }
+        if let Some(rate) = self.noise.finish_sprint(now) {
+            (self.mode, self.scout) = (Mode::Paced(Pace::searching(rate, now)), None);
+        } else if let Some(at) = self.noise.sprint_resumes() {
+            return Some(at).filter(|at| *at > now);
+        }
         let by_mode = match &mut self.mode {
             Mode::Free => return None,
             _ if self.freed_slots.is_some_and(|freed| freed > 0) => return None,
@@ -155,7 +165,9 @@ impl Blind {
             self.begin_run(has_rested, now);
         }
         self.sent += 1;
-        if let Some(freed @ 1..) = &mut self.freed_slots {
+        if self.noise.spend(self.sent, now) {
+            self.paced = self.sent;
+        } else if let Some(freed @ 1..) = &mut self.freed_slots {
             *freed -= 1;
         } else {
             self.paced = self.sent;
@@ -240,6 +252,12 @@ impl Blind {
         now: Instant,
     ) {
         self.round_trip.observe(now - sent);
+        if self.noise.explains(number) {
+            if let (Mode::Paced(pace), true) = (&mut self.mode, self.noise.is_present()) {
+                pace.bucket.take(-1.0, now);
+            }
+            return;
+        }
         let is_open_question = matches!(self.mode, Mode::Free) || self.freed_slots.is_some();
         let took_freed_slot = number >= self.paced;
         self.freed_slots = (may_be_crowding && is_open_question && !took_freed_slot).then_some(0);
@@ -270,10 +288,25 @@ impl Blind {
         if round.knocks == 0 {
             self.prior = (self.belief(), std::mem::take(&mut self.has_rested));
         }
+        self.revise(round, volley.sent, end.at, now);
+
+        // Where headers show a quota that others keep spending, the refusals have their reason.
+        let is_sharing = matches!(&self.mode, Mode::Paced(pace) if pace.is_sharing());
+        match self.belief().filter(|_| !is_sharing) {
+            Some(_) if round.knocks > 0 => self.noise.on_knock(self.sent),
+            Some(belief) => {
+                self.noise.on_round(belief.rate, self.sent, self.round_trip.silence(), now)
+            }
+            None => {}
+        }
+    }
+
+    /// Learns from a round, whose latest refused request left at `refused`. We then `stopped`.
+    fn revise(&mut self, round: Round, refused: Instant, stopped: Instant, now: Instant) {
         let has_window = self.has_window(&round);
         match &mut self.mode {
             Mode::Windowed(window) => {
-                let spent = self.log.spent(end.at);
+                let spent = self.log.spent(stopped);
                 if window.on_refusal(&round, spent, self.round_trip, &mut self.log) {
                     return;
                 }
@@ -286,7 +319,7 @@ impl Blind {
                     && !self.rounds.are_regular() =>
             {
                 if pace.crowd.is_none() {
-                    pace.on_chance_refusal(volley.sent, self.rounds.measure(), now);
+                    pace.on_chance_refusal(refused, self.rounds.measure(), now);
                 }
                 self.scout =
                     (round.knocks > 2).then(|| Scout::from(round.next_knock(self.rng.f64())));
@@ -299,7 +332,7 @@ impl Blind {
             }
             _ => {}
         }
-        self.pace(&round, end.at);
+        self.pace(&round, stopped);
     }
 
     /// Whether the server has been shut for too long to be a bucket that refills steadily.
