@@ -109,6 +109,10 @@ impl Link {
 
     /// For a request that needs a reply: how it waits, or `Ok` if it must do without.
     pub(crate) fn await_reply(&mut self, now: Instant) -> Result<(), Hold> {
+        // A failure that nobody has followed up says nothing about the ledger now.
+        if !self.has_task && self.retry_at.take_if(|at| now > *at + RETRY).is_some() {
+            self.awaited = None;
+        }
         self.refresh(now);
         // The task keeps the timeout. This bound is for a task whose runtime has gone.
         let patience = self.scope.fleet.timeout.saturating_mul(2).saturating_add(RETRY);

@@ -21,6 +21,9 @@ use crate::BoxError;
 /// An outage is over when nothing has failed for this long, so that a flapping server warns once.
 const CALM: Duration = Duration::from_secs(2);
 
+/// One absurd wait must not shut a fleet out for good, where a restart would not end it.
+pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+
 /// The kinds of record in the ledger, one for each layer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Book {
@@ -94,4 +97,6 @@ impl Fleet {
 pub struct Scope {
     fleet: Fleet,
     name: Name,
+    /// It names no model, so a limiter in it meters what its forks do.
+    pub(crate) is_whole_account: bool,
 }

@@ -256,6 +256,11 @@ fn follow<R>(outcome: &mut Outcome<R>, ticket: Ticket, pass: &mut Pass<Limiter>)
     let mut wants_usage = false;
     let too_large = pass.resolve(|limiter, ticket, now| {
         limiter.resolve(ticket, fate, now);
+        if let (Verdict::Throttled | Verdict::Transient, Some(wait)) = (signal.verdict, signal.wait)
+            && ticket.is_watched()
+        {
+            limiter.on_wait(wait, now);
+        }
         if is_unsent {
             limiter.take_back(ticket, now);
         }

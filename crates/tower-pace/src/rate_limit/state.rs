@@ -196,6 +196,9 @@ impl Limiter {
         let held =
             self.shared.as_mut().and_then(|s| s.check(tokens, demand, since, spend, at).err());
         let (wait, until, hold) = match held {
+            Some(Held::Limit(Wait::Measured, until)) if self.has_given_up() => {
+                (Wait::Measured, until, Hold::Refuse(Reason::RateLimited, Some(until)))
+            }
             // Others may give back what they hold, so the time is not a promise.
             Some(Held::Limit(wait, until)) => {
                 (wait, until, Hold::Recheck(Reason::RateLimited, Some(until)))
@@ -220,17 +223,26 @@ impl Limiter {
             self.waiting = Some((wait, until, since));
         }
         let awaits_news = self.learner.as_ref().is_some_and(|learner| learner.in_flight > 0);
-        let shut_for = self.learner.as_ref().map(|learner| learner.shut_for());
         match wait {
-            Wait::Measured if shut_for > Some(self.cap.max(DEFAULT_PATIENCE)) => {
-                Hold::Refuse(Reason::RateLimited, Some(until))
-            }
+            Wait::Measured if self.has_given_up() => Hold::Refuse(Reason::RateLimited, Some(until)),
             Wait::Declared(_) => Hold::Until(Reason::RateLimited, until),
             Wait::Reported(_) if !awaits_news => {
                 Hold::capped(Reason::RateLimited, until, self.cap, now)
             }
             _ => Hold::Recheck(Reason::RateLimited, Some(until)),
         }
+    }
+
+    /// Whether the server has refused everything for longer than anyone should wait.
+    fn has_given_up(&self) -> bool {
+        let alone = self.learner.as_ref().map(|learner| learner.shut_for());
+        let together = self.shared.as_ref().map(|shared| shared.shut_for());
+        alone.max(together) > Some(self.cap.max(DEFAULT_PATIENCE))
+    }
+
+    /// Takes in a wait that the server asks for, which a layer below may make everyone keep.
+    pub(super) fn on_wait(&mut self, wait: Duration, now: &Now) {
+        self.paused_until = self.paused_until.max(Some(after(now.get(), wait)));
     }
 
     pub(super) fn resolve(&mut self, ticket: Ticket, fate: Fate<'_>, now: &Now) {
@@ -241,9 +253,6 @@ impl Limiter {
                 (refusal, &mut self.shared, ticket.lease)
             {
                 shared.on_refusal(lease, wait, now.get());
-            }
-            if let Fate::Throttled { wait, .. } = fate {
-                self.paused_until = self.paused_until.max(Some(after(now.get(), wait)));
             }
             self.has_learned = true;
         }
@@ -301,7 +310,8 @@ impl Policy for Limiter {
         let learner = self.learner.as_mut();
         let mut learned = learner.map(|l| l.spend(demand.cost, &self.estimator, now.get()));
         let lease = self.shared.as_mut().and_then(|shared| shared.spend(charged, now.get()));
-        learned.iter_mut().for_each(|sent| sent.is_leased = lease.is_some());
+        let fleet_learns = lease.is_some() && self.shared.iter().all(|shared| !shared.is_erratic);
+        learned.iter_mut().for_each(|sent| sent.is_leased = fleet_learns);
         Ok(Ticket {
             at: now.get(),
             cost: demand.cost,

@@ -14,7 +14,8 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_pace::{
-    BoxError, Client, ConcurrencyLimitLayer, RateLimitLayer, Reason, Rejected, RetryAfterLayer,
+    BoxError, Client, ConcurrencyLimitLayer, Fleet, RateLimitLayer, Reason, Rejected,
+    RetryAfterLayer,
     event::Event,
     fleet::Scope,
     marks::{Cost, Settlement, Usage},
@@ -84,12 +85,12 @@ async fn requests_and_tokens_are_taken_together_and_settled_on_usage() {
 async fn forks_share_the_declared_limit_and_a_new_count_keeps_what_was_spent() {
     let redis = Redis::start().await;
     let replica = async |size| {
-        RateLimitLayer::new().requests(bucket(size)).reject().shared(&scope(&redis).await).fork()
+        RateLimitLayer::new().requests(bucket(size)).reject().shared(&scope(&redis).await)
     };
     let old = replica(2).await;
     send(&old, 0).await.unwrap();
     send(&old.fork(), 0).await.unwrap();
-    assert_eq!(reason(send(&replica(50).await, 0).await), Reason::RateLimited);
+    assert_eq!(reason(send(&replica(50).await.fork(), 0).await), Reason::RateLimited);
 }
 
 #[tokio::test]
@@ -191,7 +192,7 @@ async fn slots_last_as_long_as_their_holder_and_expire_with_it() {
     let doomed = tokio::runtime::Builder::new_multi_thread().enable_all().build().unwrap();
     let (url, (held, is_held)) = (redis.url(), tokio::sync::oneshot::channel());
     doomed.spawn(async move {
-        let scope = tower_pace::Fleet::connect(&url).await.unwrap().timeout(HANG).scope("api");
+        let scope = Fleet::connect(&url).await.unwrap().timeout(HANG).scope("api");
         let stuck =
             service_fn(|_: Request<()>| std::future::pending::<http::Result<Response<String>>>());
         let mut service = ConcurrencyLimitLayer::new(1).shared(&scope).layer(stuck);
@@ -250,4 +251,33 @@ async fn a_frozen_redis_holds_up_nothing_unless_the_fleet_fails_closed() {
 
     signal(&redis.process, "CONT").await;
     send_soon(&closed, 0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_redis_that_is_only_just_in_time_lets_requests_through() {
+    let redis = Redis::start().await;
+    let distant = redis.delayed_by(SECOND * 35 / 100).await;
+    let client = Client::builder().shared(Fleet::connect(&distant).await.unwrap().timeout(HANG));
+    let client = client.build_over(Provider::builder().build()).unwrap();
+    let sent = join_all((0..3).map(|id| client.send(Chat::new(id).request())));
+    assert!(timeout(HANG, sent).await.unwrap().iter().all(Result::is_ok));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn failing_closed_refuses_nothing_for_a_lost_connection_or_an_outage_that_is_over() {
+    let mut redis = Redis::start().await;
+    let scope = redis.fleet().await.timeout(HANG).fail_closed().scope("api");
+    let limit = RateLimitLayer::per_second(100).shared(&scope);
+    redis.cli("client kill type normal").await;
+    send(&limit, 0).await.unwrap();
+
+    sleep(SECOND).await;
+    redis.kill().await;
+    assert_eq!(reason(send(&limit, 0).await), Reason::Unshared);
+    sleep(2 * SECOND).await;
+    redis.restart_empty().await;
+    sleep(2 * SECOND).await;
+    send(&limit, 0).await.unwrap();
 }

@@ -90,7 +90,7 @@ async fn assert_refusals_halve(provider: impl Fn() -> Builder) {
     let (_turn, redis) = (TURN.lock().await, Redis::start().await);
     let mut refusals = Vec::new();
     for redis in [None, Some(&redis)] {
-        let mut runs = Runs::start(provider(), 125, redis, &[]).await;
+        let mut runs = Runs::start(provider(), 250, redis, &[]).await;
         runs.finish().await;
         let time = runs.time_over_best();
         println!("{:.2} refusals per 100, {time:.3} times the best", runs.refusals_per_100());

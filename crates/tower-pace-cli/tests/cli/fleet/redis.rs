@@ -1,11 +1,13 @@
 //! A `redis-server` that lives as long as its test.
 
-use std::process::Stdio;
+use std::{process::Stdio, time::Duration};
 
 use tempfile::TempDir;
 use tokio::{
-    io::{AsyncBufReadExt, BufReader},
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpStream},
     process::{Child, Command},
+    time::{Instant, sleep_until},
 };
 use tower_pace::Fleet;
 
@@ -45,6 +47,33 @@ impl Redis {
     /// A connection of its own, as another process would have.
     pub(super) async fn fleet(&self) -> Fleet {
         Fleet::connect(&self.url()).await.unwrap()
+    }
+
+    /// The URL of a relay for one connection, which holds back each reply.
+    pub(super) async fn delayed_by(&self, delay: Duration) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("redis://{}", listener.local_addr().unwrap());
+        let mut server = TcpStream::connect(("127.0.0.1", self.port)).await.unwrap();
+        tokio::spawn(async move {
+            let mut client = listener.accept().await.unwrap().0;
+            let ((mut asks, mut to_client), (mut replies, mut to_server)) =
+                (client.split(), server.split());
+            let (late, mut due) = tokio::sync::mpsc::unbounded_channel();
+            let read = async {
+                let mut reply = Vec::new();
+                while replies.read_buf(&mut reply).await.is_ok_and(|length| length > 0) {
+                    late.send((Instant::now() + delay, std::mem::take(&mut reply))).unwrap();
+                }
+            };
+            let write = async {
+                while let Some((at, reply)) = due.recv().await {
+                    sleep_until(at).await;
+                    to_client.write_all(&reply).await.unwrap();
+                }
+            };
+            tokio::join!(tokio::io::copy(&mut asks, &mut to_server), read, write)
+        });
+        url
     }
 
     pub(super) async fn kill(&mut self) {

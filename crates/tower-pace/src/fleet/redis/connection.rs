@@ -90,6 +90,17 @@ impl Server {
 
     pub(super) async fn query(&self, command: &Cmd) -> RedisResult<String> {
         let connecting = self.connection();
+        // Redis and proxies close idle connections, which shows only on their next use.
+        let is_reused = connecting.peek().is_some();
+        match self.query_on(connecting, command).await {
+            Err(error) if is_reused && error.is_connection_dropped() => {
+                self.query_on(self.connection(), command).await
+            }
+            reply => reply,
+        }
+    }
+
+    async fn query_on(&self, connecting: Connecting, command: &Cmd) -> RedisResult<String> {
         let (reply, is_broken) = match connecting.clone().await {
             Ok(Connection::Single(mut single)) => {
                 let reply = command.query_async(&mut single).await;

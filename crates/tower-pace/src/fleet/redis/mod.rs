@@ -58,7 +58,7 @@ impl Fleet {
     /// Forks of one limiter share their declared limits with the whole account.
     pub(crate) fn scope_of_model(&self, account: &[u8], model: &str) -> Scope {
         let name = Name { account: hash(account), model: hash(model.as_bytes()) };
-        Scope { fleet: self.clone(), name }
+        Scope { fleet: self.clone(), name, is_whole_account: model.is_empty() }
     }
 }
 

@@ -38,6 +38,12 @@ const SAVINGS: f64 = 1.0;
 const SMALLEST_WINDOW: f64 = 12.0;
 const SHORTEST_DROUGHT: f64 = 0.25;
 
+/// So many rounds within so many requests are not of the fleet's making. It is tried again after
+/// the last number of requests.
+const ERRATIC_ROUNDS: usize = 10;
+const ERRATIC_REQUESTS: f64 = 300.0;
+const ERRATIC_FOR: f64 = 10_000.0;
+
 const RATES: (f64, f64) = (1.0 / 120.0, 1e8);
 
 /// What the ledger knows of the fleet's refusals.
@@ -110,6 +116,8 @@ pub(super) struct Belief {
     pub(super) measured: f64,
     /// The rate to send at.
     pub(super) pace: f64,
+    /// The seconds for which the server has refused everything.
+    pub(super) shut_for: f64,
 }
 
 /// What the server admitted in so many seconds, and the most in one cycle.
@@ -141,7 +149,17 @@ impl Record {
             (rate, rate * (1.0 + dip * (5.0 * (progress / cycle).powi(4) - 1.0)))
         };
         let pace = wanted.min(measured + progress / GROWTH).min(scouting);
-        Some(Belief { measured, pace: pace.clamp(RATES.0, RATES.1) })
+        let shut_for = if admitted - last.admitted < 1.0 { last.ended - last.began } else { 0.0 };
+        Some(Belief { measured, pace: pace.clamp(RATES.0, RATES.1), shut_for })
+    }
+
+    /// Whether refusals keep coming far sooner than the fleet's own pace would draw them. They are
+    /// then noise or strangers' doing, and measuring by them would lower the rate without end.
+    pub(super) fn is_erratic(&self, admitted: f64) -> bool {
+        let Some([first, .., last]) = self.rounds.last_chunk::<ERRATIC_ROUNDS>() else {
+            return false;
+        };
+        last.admitted - first.admitted < ERRATIC_REQUESTS && admitted - last.admitted < ERRATIC_FOR
     }
 
     /// A server that takes the first run and then stays shut has a window, of that run's size.
@@ -200,6 +218,17 @@ mod tests {
     }
 
     #[test]
+    fn refusals_that_keep_coming_early_are_no_measure_for_a_while() {
+        let every = |requests: f64| {
+            let rounds = (0..10).map(f64::from).map(|n| round(n, n * requests)).collect();
+            Record { rounds, run: None, paced: 0.0 }
+        };
+        assert!(every(10.0).is_erratic(100.0));
+        assert!(!every(10.0).is_erratic(20_000.0));
+        assert!(!every(200.0).is_erratic(2000.0));
+    }
+
+    #[test]
     fn a_rest_between_refusals_is_not_a_low_limit() {
         let rounds = [round(0.0, 0.0), Round { idle: 3000.0, ..round(3004.0, 200.0) }];
         assert!((35.0..50.0).contains(&pace(&rounds, 0.0)));
@@ -211,5 +240,11 @@ mod tests {
         assert_eq!(pace(&shut_for(50.0), 0.0), KNOCKS / 50.0);
         assert!((8.0..12.0).contains(&pace(&shut_for(50.0), 10.0)));
         assert_eq!(pace(&shut_for(1e6), 0.0), RATES.0);
+
+        let record = Record { rounds: shut_for(700.0).into(), run: None, paced: 0.0 };
+        assert_eq!(
+            [600.0, 601.0].map(|admitted| record.belief(admitted).unwrap().shut_for),
+            [700.0, 0.0]
+        );
     }
 }

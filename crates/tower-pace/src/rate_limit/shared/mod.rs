@@ -24,7 +24,7 @@ use self::{
 use super::{Learned, Source, Wait, news::News, state::Limiter};
 use crate::{
     event::Event,
-    fleet::{BEAT, Book, Link, Member},
+    fleet::{BEAT, Book, LONGEST_WAIT, Link, Member},
     gate::{Demand, Hold},
     signal::Resource,
     time::{after, seconds},
@@ -47,6 +47,8 @@ pub(super) struct Shared {
     refusal: Option<Refusal>,
     refusals: u64,
     belief: Option<Belief>,
+    /// The fleet cannot measure by its refusals, so each replica learns from its own.
+    pub(super) is_erratic: bool,
     news: News,
     model: Share,
     account: Share,
@@ -79,6 +81,7 @@ impl Shared {
             refusal: None,
             refusals: 0,
             belief: None,
+            is_erratic: false,
             news: News::default(),
             model: Share::default(),
             account: Share::default(),
@@ -172,7 +175,7 @@ impl Shared {
     /// Takes in a refusal that no reported limit explains.
     pub(super) fn on_refusal(&mut self, stamp: Stamp, wait: Duration, now: Instant) {
         let stamp = self.refusal.map_or(stamp, |earlier| earlier.stamp.max(stamp));
-        self.refusal = Some(Refusal { stamp, wait: wait.as_secs_f64() });
+        self.refusal = Some(Refusal { stamp, wait: wait.min(LONGEST_WAIT).as_secs_f64() });
         self.leases.give_back_all();
         self.link.tell_by(now);
     }
@@ -186,6 +189,11 @@ impl Shared {
     pub(super) fn next_look(&self, now: Instant) -> Option<Instant> {
         let retry = self.link.is_down().then(|| now + LOOK);
         self.denial.map(|denial| denial.look).filter(|look| *look > now).or(retry)
+    }
+
+    /// For how long the server has refused the whole fleet.
+    pub(super) fn shut_for(&self) -> Duration {
+        seconds(self.belief.map_or(0.0, |belief| belief.shut_for))
     }
 
     pub(super) fn learned(&self) -> Option<Learned> {
@@ -225,7 +233,9 @@ impl Shared {
         self.model.observe(reply.model);
         self.account.observe(reply.account);
         let pace = self.belief.map(|belief| belief.pace);
-        self.belief = reply.record.belief(reply.model.admitted).filter(|_| learns);
+        self.is_erratic = reply.record.is_erratic(reply.model.admitted);
+        self.belief =
+            reply.record.belief(reply.model.admitted).filter(|_| learns && !self.is_erratic);
         if std::mem::replace(&mut self.refusals, reply.refusals) != reply.refusals && learns {
             self.leases.give_back_all();
         }
@@ -270,7 +280,7 @@ impl Member for Limiter {
         let usual = shared.leases.usual_tokens();
         Some(Ask {
             limits,
-            covers_account: self.has_common_limits,
+            covers_account: self.has_common_limits || shared.link.scope().is_whole_account,
             refunds: shared.leases.take_refunds(),
             want,
             refusal: shared.refusal.take(),
