@@ -214,17 +214,21 @@ async fn the_retry_layer_replays_axums_body() {
 
 #[tokio::test]
 async fn an_error_that_quotes_the_key_does_not_give_it_to_the_caller() {
-    let quoting = async |headers: http::HeaderMap| {
-        let key = headers["authorization"].to_str().unwrap().to_owned();
-        (StatusCode::UNAUTHORIZED, [("x-seen", key.clone())], format!("{key} is revoked"))
-    };
-    let upstream = serve(Router::new().fallback(quoting)).await;
-    let gateway = Gateway::new(settings().build().unwrap(), &upstream).unwrap();
-    let origin = serve(Router::new().fallback_service(gateway.api_key("sk-secret").unwrap())).await;
+    for status in [StatusCode::UNAUTHORIZED, StatusCode::OK] {
+        let quoting = async move |headers: http::HeaderMap| {
+            let key = headers["authorization"].to_str().unwrap().to_owned();
+            let body = format!(r#"{{"error":{{"code":401,"message":"{key} is revoked"}}}}"#);
+            (status, [("x-seen", key), ("content-type", "application/json".into())], body)
+        };
+        let upstream = serve(Router::new().fallback(quoting)).await;
+        let gateway = Gateway::new(settings().build().unwrap(), &upstream).unwrap();
+        let origin =
+            serve(Router::new().fallback_service(gateway.api_key("sk-secret").unwrap())).await;
 
-    let response = exchange(&origin, "GET /models", "").await;
-    assert!(
-        response.ends_with("Bearer [key] is revoked") && !response.contains("secret"),
-        "{response}"
-    );
+        let response = exchange(&origin, "GET /models", "").await;
+        assert!(
+            response.contains("Bearer [key] is revoked") && !response.contains("secret"),
+            "{response}"
+        );
+    }
 }

@@ -75,6 +75,16 @@ async fn a_generation_that_ends_in_an_error_fails_over() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_generation_that_is_accepted_for_later_is_not_repeated() {
+    for code in [202, 204] {
+        let (client, seen) =
+            scripted(Client::builder(), move |_| reply(code, "application/json", ""));
+        client.send(post("http://a.test/v1/chat/completions", "{}")).await.unwrap();
+        assert_eq!(seen.lock().unwrap().len(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_failed_job_is_a_success_to_look_up_and_is_not_repeated_if_it_had_effects() {
     const FAILED: &str = r#"{"id":"x","status":"failed","error":{"code":"rate_limit_exceeded"}}"#;
     for (method, path, verdict) in [

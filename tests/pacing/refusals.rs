@@ -152,3 +152,20 @@ async fn a_server_that_queues_is_sent_no_more_than_it_answers_in_time() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_hangs_for_a_while_is_not_taken_for_one_that_queues() {
+    let provider = provider().latency(secs(200.0)).build();
+    let (start, hang) = (Instant::now(), secs(500.0)..secs(900.0));
+    let hanging = service_fn(move |request| {
+        let (answer, hang) = (provider.clone().oneshot(request), hang.clone());
+        async move {
+            let answer = answer.await;
+            if hang.contains(&start.elapsed()) { std::future::pending().await } else { answer }
+        }
+    });
+    let client = Client::builder().patience(secs(1e6)).build_over(hanging).unwrap();
+    let outcomes = stream::iter(0..3000).map(|id| client.send(Chat::new(id).request()));
+    assert!(outcomes.buffer_unordered(256).all(async |outcome| outcome.is_ok()).await);
+    assert!(start.elapsed() < secs(4500.0), "{:?}", start.elapsed());
+}

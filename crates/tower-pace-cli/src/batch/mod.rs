@@ -30,6 +30,7 @@ use self::{
     input::Input,
     output::Output,
     plan::Plan,
+    record::Blame,
     run::Run,
     send::Prepared,
     stop::Interrupts,
@@ -58,10 +59,10 @@ async fn send_batch(args: &Args, output: &Path) -> anyhow::Result<Exit> {
     let mut witnesses = 0..judge::WITNESSES;
     let jobs = plan.remaining(&input, |job, entry| {
         let mut request = target.request(&job)?;
-        if entry.has_failed {
+        if entry.failed == Some(Blame::Suspect) {
             request.extensions_mut().insert(FailedBefore);
         }
-        let is_witness = !entry.has_failed && witnesses.next().is_some();
+        let is_witness = entry.failed.is_none() && witnesses.next().is_some();
         Ok(Prepared {
             request,
             id: job.id.into_owned(),

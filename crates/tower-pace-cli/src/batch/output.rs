@@ -40,7 +40,7 @@ impl Output {
         if errors_path.exists() {
             let errors = Journal::open(&errors_path)?;
             scan(&errors.file, |stored| {
-                ensure!(stored.failed, "it is an answer");
+                ensure!(stored.failed.is_some(), "it is an answer");
                 plan.mark_failed(stored);
                 Ok(())
             })
@@ -120,7 +120,7 @@ fn cannot_write(path: &Path) -> String {
 
 fn read_answers(file: &File, path: &Path, input: &Input, plan: &mut Plan) -> anyhow::Result<Sound> {
     let sound = scan(file, |stored| {
-        ensure!(!stored.failed, "it is from an errors file");
+        ensure!(stored.failed.is_none(), "it is from an errors file");
         plan.mark_done(stored);
         Ok(())
     })

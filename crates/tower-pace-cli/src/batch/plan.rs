@@ -9,7 +9,7 @@ use twox_hash::XxHash3_128;
 use super::{
     input::{Input, Line, Lines},
     job::Job,
-    record::Stored,
+    record::{Blame, Stored},
 };
 use crate::terminal::harmless;
 
@@ -28,8 +28,8 @@ pub(super) struct Entry {
     pub(super) fingerprint: u64,
     line: u32,
     done: bool,
-    /// Whether the last run had it in its errors file.
-    pub(super) has_failed: bool,
+    /// How it failed, if the last run had it in its errors file.
+    pub(super) failed: Option<Blame>,
 }
 
 fn hash(id: &str) -> u128 {
@@ -67,13 +67,7 @@ impl Plan {
                 entries[*first.get() as usize].line
             ),
         };
-        entries.push(Entry {
-            id,
-            fingerprint: job.fingerprint(),
-            line,
-            done: false,
-            has_failed: false,
-        });
+        entries.push(Entry { id, fingerprint: job.fingerprint(), line, done: false, failed: None });
         Ok(())
     }
 
@@ -92,7 +86,7 @@ impl Plan {
     /// Takes note of a failure from an earlier run.
     pub(super) fn mark_failed(&mut self, failure: &Stored<'_>) {
         if let Some(entry) = self.find(&failure.id).map(|at| &mut self.entries[at]) {
-            entry.has_failed = entry.fingerprint == failure.fingerprint;
+            entry.failed = failure.failed.filter(|_| entry.fingerprint == failure.fingerprint);
         }
     }
 

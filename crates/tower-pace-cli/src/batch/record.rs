@@ -85,7 +85,15 @@ impl Reply {
 pub(super) struct Stored<'a> {
     pub(super) id: Cow<'a, str>,
     pub(super) fingerprint: u64,
-    pub(super) failed: bool,
+    pub(super) failed: Option<Blame>,
+}
+
+/// What kind of failure a record holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Blame {
+    /// A fault such as a 500 or a timeout, which the request may bring on itself each time.
+    Suspect,
+    Other,
 }
 
 impl<'a> Stored<'a> {
@@ -94,9 +102,18 @@ impl<'a> Stored<'a> {
         struct Fields<'a> {
             #[serde(borrow)]
             custom_id: Cow<'a, str>,
-            error: Option<IgnoredAny>,
+            response: Option<Status>,
+            error: Option<Code>,
             #[serde(borrow)]
             pace: Ours<'a>,
+        }
+        #[derive(Deserialize)]
+        struct Status {
+            status_code: Option<u16>,
+        }
+        #[derive(Deserialize)]
+        struct Code {
+            code: Option<String>,
         }
         #[derive(Deserialize)]
         struct Ours<'a> {
@@ -106,11 +123,18 @@ impl<'a> Stored<'a> {
         }
         const FOREIGN: &str = "it is not a result that pace wrote";
 
-        let Fields { custom_id, error, pace } =
+        let Fields { custom_id, response, error, pace } =
             serde_json::from_slice(line).ok().context(FOREIGN)?;
         ensure!(pace.version <= VERSION, "a later release of pace wrote it");
         let fingerprint = u64::from_str_radix(pace.request_hash, 16).ok().context(FOREIGN)?;
-        Ok(Self { id: custom_id, fingerprint, failed: error.is_some() })
+        let status = response.and_then(|response| response.status_code);
+        let failed = error.map(|error| match (status, error.code.as_deref()) {
+            (Some(200 | 500 | 504), _) | (None, Some("timeout" | "connection_error")) => {
+                Blame::Suspect
+            }
+            _ => Blame::Other,
+        });
+        Ok(Self { id: custom_id, fingerprint, failed })
     }
 }
 

@@ -6,8 +6,13 @@
 
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 #[derive(Debug, Default)]
-pub(super) struct Backlog(Option<Ceiling>);
+pub(super) struct Backlog {
+    last_answer: Option<Instant>,
+    ceiling: Option<Ceiling>,
+}
 
 #[derive(Debug)]
 struct Ceiling {
@@ -18,20 +23,30 @@ struct Ceiling {
 impl Backlog {
     #[inline]
     pub(super) fn limit(&self) -> Option<usize> {
-        self.0.as_ref().map(|ceiling| ceiling.in_flight)
+        self.ceiling.as_ref().map(|ceiling| ceiling.in_flight)
     }
 
     /// Takes in a request that timed out behind `ahead` others, while `answered` were answered.
-    pub(super) fn on_timeout(&mut self, ahead: usize, answered: usize, timeout: Duration) {
-        if answered > 0 && answered < ahead - ahead / 4 {
-            self.0 = Some(Ceiling { in_flight: answered.div_ceil(2), timeout });
+    pub(super) fn on_timeout(
+        &mut self,
+        sent: Instant,
+        ahead: usize,
+        answered: usize,
+        now: Instant,
+    ) {
+        let timeout = now - sent;
+        // A server that has gone silent is the breaker's business.
+        let is_working = self.last_answer.is_some_and(|at| now - at < timeout / 2);
+        if is_working && answered < ahead - ahead / 4 {
+            self.ceiling = Some(Ceiling { in_flight: answered.div_ceil(2).max(1), timeout });
         }
     }
 
     /// Each answer that comes with time to spare makes room for one more.
     #[inline]
-    pub(super) fn on_answer(&mut self, took: impl FnOnce() -> Duration) {
-        if let Some(ceiling) = self.0.as_mut().filter(|ceiling| took() < ceiling.timeout / 4) {
+    pub(super) fn on_answer(&mut self, sent: Instant, now: Instant) {
+        self.last_answer = Some(now);
+        if let Some(ceiling) = self.ceiling.as_mut().filter(|it| now - sent < it.timeout / 4) {
             ceiling.in_flight = ceiling.in_flight.saturating_add(1);
         }
     }

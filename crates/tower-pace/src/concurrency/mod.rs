@@ -200,7 +200,7 @@ fn finish<R: Body>(
         body.is_end_stream() || body.size_hint().exact().is_some_and(|size| size <= SMALL_BODY);
     pass.renew(|permits, _, now| {
         if let (Some(slots), Some(sent)) = (&mut permits.learned, answered) {
-            slots.on_answer(sent, now);
+            slots.on_answer(sent, now.get());
         }
         if has_ended {
             permits.release(now);

@@ -12,7 +12,7 @@ use super::backlog::Backlog;
 use crate::{
     outcome::Crowding,
     ramp::{Ramp, RoundTrip},
-    time::{Now, after},
+    time::after,
 };
 
 /// Answers between probes of a confirmed limit. Each probe may cost one refusal.
@@ -125,15 +125,15 @@ impl Slots {
     }
 
     #[inline]
-    pub(super) fn on_answer(&mut self, sent: Sent, now: &Now) {
-        self.backlog.on_answer(|| now.get() - sent.at);
+    pub(super) fn on_answer(&mut self, sent: Sent, now: Instant) {
+        self.backlog.on_answer(sent.at, now);
         self.answers += 1;
         self.most_served = self.most_served.max(sent.depth);
         self.ramp.on_answer(sent.emptied_ramp);
     }
 
     pub(super) fn on_timeout(&mut self, sent: Sent, now: Instant) {
-        self.backlog.on_timeout(sent.depth, (self.answers - sent.answers) as usize, now - sent.at);
+        self.backlog.on_timeout(sent.at, sent.depth, (self.answers - sent.answers) as usize, now);
     }
 
     /// Judges a refusal, which is still one of those `in_flight`. `has_other_cause` means that the

@@ -178,7 +178,11 @@ fn has_no_answer<R: Body>(head: &Parts, body: &Peeked<R>, asked: Asked) -> bool 
     let mut read = body.prefix();
     body.is_complete()
         && match Format::of(&head.headers) {
-            Some(Format::Json) => asked.is_generation && read.trim_ascii_start().is_empty(),
+            Some(Format::Json) => {
+                asked.is_generation
+                    && head.status == StatusCode::OK
+                    && read.trim_ascii_start().is_empty()
+            }
             Some(Format::EventStream) => {
                 asked.is_costed && Events::new(read.len()).next(&mut read).is_none()
             }

@@ -132,7 +132,8 @@ impl RetryLayer {
 
     /// Starts no attempt later than this after the first failure. The default is 10 minutes.
     ///
-    /// A breaker's failed probe is the exception: it waits for its next turn as a new request does.
+    /// A breaker's failed probe is the exception: it waits for its next turn as a new request does,
+    /// and then has its patience anew, once.
     #[must_use]
     pub fn patience(self, patience: Duration) -> Self {
         self.configure(|config| config.patience = patience)

@@ -9,6 +9,7 @@ use crate::{
     Body,
     body::Peek,
     credential::{SentKey, redact},
+    signal::{Signal, Verdict, is_grpc},
 };
 
 /// An error's body is cut at this size, or after this time.
@@ -17,7 +18,9 @@ const SLOWEST_ERROR: Duration = Duration::from_secs(5);
 
 /// The response without the sensitive values among `sent`, or the key that a route added.
 pub(super) async fn without_keys(response: Response<Body>, sent: &HeaderMap) -> Response<Body> {
-    let is_failure = response.status().as_u16() >= 400;
+    // A gRPC body cannot be rebuilt without its trailers.
+    let is_failure =
+        Signal::of_response(&response).verdict != Verdict::Success && !is_grpc(response.headers());
     let routes_key = response.extensions().get().map(|SentKey(key)| key.clone());
     let keys: Vec<HeaderValue> =
         sent.values().filter(|value| value.is_sensitive()).cloned().chain(routes_key).collect();
