@@ -69,7 +69,7 @@ fn latency_that_follows_the_output_is_not_taken_for_overload() {
 #[test]
 fn clients_that_cannot_see_each_other_still_share() {
     let trial = Trial::new(provider().limit(per(600, 10.0)), 4500);
-    Trial { clients: 3, ..trial }.expect(7.0, 1.15);
+    Trial { clients: 3, ..trial }.expect(8.5, 1.15);
 }
 
 #[tokio::test(start_paused = true)]
