@@ -12,7 +12,7 @@ use tower::service_fn;
 use tower_pace::{Body, Client, marks::Attempt};
 use tower_pace_sim::{Builder, Chat, Dialect, Fault};
 
-use crate::trial::{Trial, per, provider, secs};
+use crate::trial::{Trial, per, provider, secs, seeded};
 
 fn noisy(share: f64) -> Builder {
     provider().faults(share, [Fault::Status(StatusCode::TOO_MANY_REQUESTS)])
@@ -53,11 +53,8 @@ async fn refusals_in_a_pattern_do_not_bring_it_down_either() {
                 Response::builder().status(if refused { 429 } else { 200 }).body(String::new())
             }
         });
-        let seeded = Client::builder().per_upstream(|_, mut layers| {
-            layers.rate_limit = layers.rate_limit.seed(1);
-            layers
-        });
-        let (client, start) = (seeded.build_over(api).unwrap(), Instant::now());
+        let client = Client::builder().per_upstream(seeded).build_over(api).unwrap();
+        let start = Instant::now();
         let outcomes = stream::iter(0..1000).map(|id| client.send(Chat::new(id).request()));
         assert!(outcomes.buffer_unordered(256).all(async |it| it.unwrap().status() == 200).await);
         assert!(start.elapsed() < secs(60.0), "pattern {number}: {:?}", start.elapsed());

@@ -12,7 +12,7 @@ use tower::{Layer, ServiceExt, service_fn};
 use tower_pace::{Client, ConcurrencyLimitLayer, RateLimitLayer, rate_limit::Source};
 use tower_pace_sim::{Chat, RetryAfter};
 
-use crate::trial::{Trial, per, provider, secs};
+use crate::trial::{Trial, per, provider, secs, seeded};
 
 #[test]
 fn no_limit_costs_next_to_nothing() {
@@ -168,4 +168,22 @@ async fn a_server_that_hangs_for_a_while_is_not_taken_for_one_that_queues() {
     let outcomes = stream::iter(0..3000).map(|id| client.send(Chat::new(id).request()));
     assert!(outcomes.buffer_unordered(256).all(async |outcome| outcome.is_ok()).await);
     assert!(start.elapsed() < secs(4500.0), "{:?}", start.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_windows_period_is_found_although_the_first_requests_wait_for_a_connection() {
+    let provider = provider().limit(per(100, 10.0).sliding_window()).build();
+    let (start, connecting) = (Instant::now(), provider.clone());
+    let transport = service_fn(move |request| {
+        let provider = connecting.clone();
+        async move {
+            tokio::time::sleep_until(start + secs(0.3)).await;
+            provider.oneshot(request).await
+        }
+    });
+    let client = Client::builder().per_upstream(seeded).build_over(transport).unwrap();
+    join_all((0..500).map(|id| client.send(Chat::new(id).request()))).await;
+
+    assert_eq!(provider.stats().answered, 500);
+    assert!(start.elapsed() < secs(45.0), "{:?}", start.elapsed());
 }

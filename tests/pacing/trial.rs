@@ -8,7 +8,7 @@ use tokio::{sync::Semaphore, time::Instant};
 use tower::{ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 use tower_pace::{
     Body, BoxError, CircuitBreakerLayer, Client, ConcurrencyLimitLayer, RateLimitLayer,
-    RetryAfterLayer, RetryLayer, llm,
+    RetryAfterLayer, RetryLayer, client::Layers, llm, per_key::Upstream,
 };
 use tower_pace_sim::{Builder, Chat, Limit, Provider};
 
@@ -32,6 +32,11 @@ pub(crate) fn provider() -> Builder {
 
 pub(crate) fn per(requests: u64, seconds: f64) -> Limit {
     Limit::requests(requests, secs(seconds))
+}
+
+pub(crate) fn seeded(_: &Upstream, mut layers: Layers) -> Layers {
+    layers.rate_limit = layers.rate_limit.seed(1);
+    layers
 }
 
 #[derive(Clone)]

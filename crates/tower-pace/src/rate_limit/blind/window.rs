@@ -22,6 +22,10 @@ pub(super) const SMALL: f64 = 12.0;
 
 const MAX_FIRST_MARGIN: f64 = 0.03;
 
+/// The first requests of a run may wait this many seconds for their connections, and the server's
+/// window starts when they arrive.
+const CONNECTING: f64 = 0.4;
+
 /// The period is known well enough when it is bracketed this closely.
 const PRECISION: f64 = 0.96;
 
@@ -51,6 +55,8 @@ pub(super) struct Window {
     /// The latest refusal was put down to that, and nothing is sent until `resume`.
     is_tolerated: bool,
     resume: Instant,
+    /// When the first run had surely begun to arrive.
+    arrived: Instant,
 }
 
 impl Window {
@@ -77,6 +83,7 @@ impl Window {
             margin: TIMER_SLACK + (round_trip.get().as_secs_f64() / 2.0).min(MAX_FIRST_MARGIN),
             is_tolerated: false,
             resume: round.sent,
+            arrived: after(round.run.at, seconds(round.run_time().min(CONNECTING))),
         };
         log.forget_before(round.run.at);
         window.lengthen(round, log);
@@ -114,7 +121,10 @@ impl Window {
             (None, None) => {
                 let growth = round.growth().min(1.2);
                 let (low, high) = (tried * (1.0 + growth * 0.4), tried * (1.0 + growth * 1.3));
-                roundest(low, high).unwrap_or(high.ceil())
+                let guess = roundest(low, high).unwrap_or(high.ceil());
+                // If the right guess failed for coming early, it would never be tried again.
+                self.resume = after(self.arrived, seconds(guess));
+                guess
             }
         };
         self.set_period(period, log);
