@@ -12,7 +12,7 @@ use tower::{Layer, ServiceExt, service_fn};
 use tower_pace::{Client, ConcurrencyLimitLayer, RateLimitLayer, rate_limit::Source};
 use tower_pace_sim::{Chat, RetryAfter};
 
-use crate::trial::{Trial, per, provider, secs, seeded};
+use crate::trial::{Score, Trial, per, provider, secs, seeded};
 
 #[test]
 fn no_limit_costs_next_to_nothing() {
@@ -68,8 +68,16 @@ fn latency_that_follows_the_output_is_not_taken_for_overload() {
 
 #[test]
 fn clients_that_cannot_see_each_other_still_share() {
-    let trial = Trial::new(provider().limit(per(600, 10.0)), 4500);
-    Trial { clients: 3, ..trial }.expect(8.5, 1.15);
+    // One run turns on who is refused first, so this judges the median of several.
+    let scores = [1, 2, 3, 4, 5, 6, 7].map(|seed| {
+        Trial { clients: 3, ..Trial::new(provider().seed(seed).limit(per(600, 10.0)), 4500) }.run()
+    });
+    let in_most =
+        |holds: fn(&Score) -> bool| 2 * scores.iter().filter(|s| holds(s)).count() > scores.len();
+    assert!(scores.iter().all(|score| score.lost == 0), "{scores:?}");
+    assert!(in_most(|score| score.waste <= 7.0), "{scores:?}");
+    assert!(in_most(|score| score.time <= 1.1), "{scores:?}");
+    assert!(in_most(|score| score.fairness > 0.75), "{scores:?}");
 }
 
 #[tokio::test(start_paused = true)]

@@ -76,7 +76,7 @@ impl Trial {
             let score = Self { provider: self.provider.clone().seed(seed), ..self.clone() }.run();
             let is_met = score.lost == 0 && score.waste <= waste && score.time <= time;
             assert!(
-                is_met && score.fairness > 0.65,
+                is_met && score.fairness > 0.7,
                 "seed {seed}, by hand {}: {score:?}",
                 self.by_hand
             );

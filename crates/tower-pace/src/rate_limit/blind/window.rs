@@ -170,7 +170,9 @@ impl Window {
         self.since_refusal = 0.0;
         if round.knocks == 0 && extra > 0.0 && in_burst >= 1.0 {
             self.size = spent.clamp(self.size, self.size + extra - 1.0);
-            (self.cycle, self.unjudged) = (self.cycle.max(CYCLE), unjudged);
+            // In a crowd, the probe of a false window can be refused by chance.
+            let least = if self.size < SMALL { 2.0 * self.cycle.max(self.size) } else { CYCLE };
+            (self.cycle, self.unjudged) = (self.cycle.max(least.min(CYCLE)), unjudged);
             self.is_counting = false;
             return true;
         }
