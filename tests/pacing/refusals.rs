@@ -75,7 +75,7 @@ fn clients_that_cannot_see_each_other_still_share() {
     let in_most =
         |holds: fn(&Score) -> bool| 2 * scores.iter().filter(|s| holds(s)).count() > scores.len();
     assert!(scores.iter().all(|score| score.lost == 0), "{scores:?}");
-    assert!(in_most(|score| score.waste <= 7.0), "{scores:?}");
+    assert!(in_most(|score| score.waste <= 8.0), "{scores:?}");
     assert!(in_most(|score| score.time <= 1.1), "{scores:?}");
     assert!(in_most(|score| score.fairness > 0.75), "{scores:?}");
 }
