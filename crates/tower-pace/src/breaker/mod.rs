@@ -13,7 +13,7 @@ pub use crate::event::BreakerState;
 use crate::{
     InvalidSetting,
     event::{Cause, Event},
-    gate::{Gate, GatedFuture, Pass, Policy, Settings, gated_service},
+    gate::{Gate, Pass, Policy, Settings, gated_service},
     outcome::{self, Outcome},
     setting::require,
     signal::{Signal, Verdict},
@@ -171,7 +171,7 @@ impl BreakerHandle {
     }
 }
 
-gated_service!(CircuitBreakerLayer => CircuitBreaker, Breaker, |call, cx| GatedFuture::poll_with(call, cx, finish), R);
+gated_service!(CircuitBreakerLayer => CircuitBreaker, Breaker, finish);
 
 #[inline]
 fn finish<R>(outcome: &mut Outcome<R>, pass: &mut Pass<Breaker>) {

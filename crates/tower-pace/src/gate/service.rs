@@ -283,8 +283,17 @@ where
 
 /// Defines a layer's public service and future around a policy.
 ///
-/// `$poll` drives a [`GatedFuture`] with body `R` to an outcome with body `$body`.
+/// A layer that leaves the body alone names the `$finish` for [`GatedFuture::poll_with`]. Any
+/// other names a `$poll`, which drives a future with body `R` to an outcome with body `$body`.
 macro_rules! gated_service {
+    ($layer:ident => $service:ident, $policy:ty, $finish:path) => {
+        $crate::gate::gated_service!(
+            $layer => $service,
+            $policy,
+            |call, cx| $crate::gate::GatedFuture::poll_with(call, cx, $finish),
+            R
+        );
+    };
     ($layer:ident => $service:ident, $policy:ty, $poll:expr, $body:ty $(, $bound:path)?) => {
         #[doc = concat!("The service that [`", stringify!($layer), "`] makes.")]
         #[derive(Clone)]

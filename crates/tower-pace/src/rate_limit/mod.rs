@@ -39,7 +39,7 @@ use crate::{
     Reason, Rejected,
     event::Event,
     fleet::{Link, Scope},
-    gate::{Gate, GatedFuture, Pass, Policy, Settings, gated_service},
+    gate::{Gate, Pass, Policy, Settings, gated_service},
     marks::{Advertised, Settlement},
     outcome::{self, Outcome},
     setting::literal,
@@ -227,7 +227,7 @@ impl Default for RateLimitLayer {
     }
 }
 
-gated_service!(RateLimitLayer => RateLimit, Limiter, |call, cx| GatedFuture::poll_with(call, cx, finish), R);
+gated_service!(RateLimitLayer => RateLimit, Limiter, finish);
 
 #[inline]
 fn finish<R>(outcome: &mut Outcome<R>, pass: &mut Pass<Limiter>) {
@@ -256,9 +256,7 @@ fn follow<R>(outcome: &mut Outcome<R>, ticket: Ticket, pass: &mut Pass<Limiter>)
     let mut wants_usage = false;
     let too_large = pass.resolve(|limiter, ticket, now| {
         limiter.resolve(ticket, fate, now);
-        if let (Verdict::Throttled | Verdict::Transient, Some(wait)) = (signal.verdict, signal.wait)
-            && ticket.is_watched()
-        {
+        if let Some(wait) = signal.pause().filter(|_| ticket.is_watched()) {
             limiter.on_wait(wait, now);
         }
         if is_unsent {

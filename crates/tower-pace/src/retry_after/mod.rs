@@ -9,9 +9,8 @@ use self::{shared::Shared, state::Pauses};
 use crate::{
     event::{Cause, Event},
     fleet::{Link, Scope},
-    gate::{Gate, GatedFuture, Pass, Settings, gated_service},
+    gate::{Gate, Pass, Settings, gated_service},
     outcome::{self, Outcome},
-    signal::Verdict,
 };
 
 /// Pauses all requests to an upstream when it asks one of them to wait.
@@ -93,13 +92,13 @@ impl Default for RetryAfterLayer {
     }
 }
 
-gated_service!(RetryAfterLayer => RetryAfter, Pauses, |call, cx| GatedFuture::poll_with(call, cx, finish), R);
+gated_service!(RetryAfterLayer => RetryAfter, Pauses, finish);
 
 #[inline]
 fn finish<R>(outcome: &mut Outcome<R>, pass: &mut Pass<Pauses>) {
     let signal = outcome::signal(outcome);
-    match (signal.verdict, signal.wait) {
-        (Verdict::Throttled | Verdict::Transient, Some(delay)) if !delay.is_zero() => {
+    match signal.pause() {
+        Some(delay) if !delay.is_zero() => {
             let cause = Cause::of(outcome, signal);
             pass.resolve(|pauses, (), now| pauses.extend(delay, cause, now.get()));
         }

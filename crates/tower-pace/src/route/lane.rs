@@ -152,8 +152,7 @@ impl Lane {
             return None;
         }
         self.in_flight -= 1;
-        if let (Verdict::Throttled | Verdict::Transient, Some(wait)) = (verdict, cause.signal.wait)
-        {
+        if let Some(wait) = cause.signal.pause() {
             self.paused_until = self.paused_until.max(Some(after(now, wait)));
         }
         if sent.number < self.first_current {

@@ -118,6 +118,12 @@ impl Signal {
         Self { delivery, ..self }
     }
 
+    /// The wait, if it binds every caller and not only this request.
+    #[inline]
+    pub(crate) fn pause(self) -> Option<Duration> {
+        self.wait.filter(|_| matches!(self.verdict, Verdict::Throttled | Verdict::Transient))
+    }
+
     /// The fields are public, so a user's signal may hold any wait.
     fn bounded(self) -> Self {
         self.with_wait(self.wait)

@@ -19,12 +19,13 @@ const SLOWEST_ERROR: Duration = Duration::from_secs(5);
 /// The response without the sensitive values among `sent`, or the key that a route added.
 pub(super) async fn without_keys(response: Response<Body>, sent: &HeaderMap) -> Response<Body> {
     // A gRPC body cannot be rebuilt without its trailers.
-    let is_failure =
-        Signal::of_response(&response).verdict != Verdict::Success && !is_grpc(response.headers());
+    if Signal::of_response(&response).verdict == Verdict::Success || is_grpc(response.headers()) {
+        return response;
+    }
     let routes_key = response.extensions().get().map(|SentKey(key)| key.clone());
     let keys: Vec<HeaderValue> =
         sent.values().filter(|value| value.is_sensitive()).cloned().chain(routes_key).collect();
-    if !is_failure || keys.is_empty() {
+    if keys.is_empty() {
         return response;
     }
     let clean = |text: &[u8]| {
